@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+export NNCF_CI := 1
+export NNCF_EXTENSION_LOAD_TIMEOUT := 900
+
+.PHONY: test lint test-main test-nncf2 test-toolkits test-oldest demo
+
+test: lint test-main test-nncf2
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-main: .venv/ready
+	$(call within,.venv) pytest -q -n 2 --dist loadfile
+
+test-nncf2: .venv-nncf2/ready
+	$(call within,.venv-nncf2) pytest -q tests/nncf2
+
+test-toolkits: .venv-toolkits/ready
+	$(call within,.venv-toolkits) pytest -q tests/toolkits
+
+test-oldest: .venv-oldest/ready
+	$(call within,.venv-oldest) pytest -q -n 2 --dist loadfile
+
+demo: .venv/ready
+	$(call within,.venv) examples.demo
+
+# Runs a module in an environment. NNCF builds a C++ extension, which needs a folder per version.
+within = PATH="$(CURDIR)/$(1)/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(CURDIR)/$(1)/extensions" $(1)/bin/python -m
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+# Each side environment lays a few packages over the main one, so torch is not installed again.
+PACKAGES_nncf2 := nncf==2.15.0
+PACKAGES_toolkits := brevitas aimet-torch nvidia-modelopt
+PACKAGES_oldest := torch==2.11.0 torchvision==0.26.0 torchao==0.17.0
+SITE := import sysconfig; print(sysconfig.get_path("purelib"))
+
+.venv-%/ready: .venv/ready
+	$(BIN)/python -m venv .venv-$*
+	$(BIN)/python -c '$(SITE)' > "$$(.venv-$*/bin/python -c '$(SITE)')/main.pth"
+	.venv-$*/bin/pip install -q $(PACKAGES_$*)
+	touch $@

@@ -1,0 +1,184 @@
+"""Nodes, module calls, and the tape that lists them in execution order."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+
+class Depends(IntEnum):
+    """What of the model's inputs a value depends on."""
+
+    NOTHING = 0
+    SIZES = 1
+    DATA = 2
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One value. Nodes only point backwards, so a list of them pickles without deep recursion."""
+
+    index: int
+    name: str
+    kind: str
+    """The operation's bare name ("conv2d", "mul"), or "input" or "constant"."""
+    op: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    inputs: tuple[Node, ...] = ()
+    depends: Depends = Depends.NOTHING
+    call: str = ""
+    """The innermost module call that was running."""
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+    value: Any = None
+    """Kept for constants and sizes. Never an activation."""
+    base: int = -1
+    """The index of the node that owns the memory: its own, unless it is a view or a write."""
+    writes: tuple[int, ...] = ()
+    """The bases that it overwrites."""
+    parameter: bool = False
+    gradient: str = ""
+    """"stopped" under `no_grad`, "custom" in an `autograd.Function`."""
+    opaque: str = ""
+    """Why it cannot be replayed."""
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {f.name: getattr(self, f.name) for f in fields(self)}
+        return {**state, "op": _address(self.op) or self.op}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["op"], tuple):
+            module, path = state["op"]
+            self.op = functools.reduce(getattr, path.split("."), importlib.import_module(module))  # type: ignore[assignment]
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module: the nodes from `start` up to `stop`."""
+
+    name: str
+    path: str
+    parent: str | None
+    builtin: bool
+    """Torch's own modules pass no sizes off as fixed numbers."""
+    start: int
+    stop: int = sys.maxsize
+    inputs: list[Node] | None = None
+    outputs: list[Node] | None = None
+
+    def __contains__(self, node: Node) -> bool:
+        return self.start <= node.index < self.stop
+
+
+@dataclass(eq=False)
+class Tape:
+    """A lowered model."""
+
+    nodes: list[Node] = field(default_factory=list)
+    calls: dict[str, Call] = field(default_factory=dict)
+    aliases: dict[str, Node | Call] = field(default_factory=dict)
+    """Names that the source has for a node or a call, beside ours."""
+    inputs: list[Node] = field(default_factory=list)
+    outputs: list[Node] = field(default_factory=list)
+    guards: list[Node] = field(default_factory=list)
+    rank_reads: list[int] = field(default_factory=list)
+    """The positions at which Python code asked for an activation's rank."""
+    baked_from: int = sys.maxsize
+    """From this position on, a plain number may be a size of the example in disguise."""
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    @functools.cached_property
+    def users(self) -> list[list[Node]]:
+        """Each node's consumers, by index."""
+        users: list[list[Node]] = [[] for _ in self.nodes]
+        for node in self.nodes:
+            for source in node.inputs:
+                users[source.index].append(node)
+        return users
+
+    def readers(self, node: Node) -> list[Node]:
+        """The consumers that read a node's values, not just its size."""
+        return [user for user in self.users[node.index] if user.depends >= node.depends]
+
+    def enclosing(self, node: Node) -> Iterator[Call]:
+        """The module calls around a node, innermost first."""
+        name: str | None = node.call
+        while name is not None:
+            yield self.calls[name]
+            name = self.calls[name].parent
+
+    def boundary(self, call: Call) -> tuple[list[Node], list[Node]]:
+        """The activations that enter a module call, and those that leave it."""
+        if call.inputs is not None and call.outputs is not None:
+            return call.inputs, call.outputs
+        inside = [n for n in self.nodes[call.start : call.stop] if n.depends is Depends.DATA]
+        entering = {s: None for n in inside for s in n.inputs if s not in call}
+        leaving = [
+            n
+            for n in inside
+            if n in self.outputs or any(user not in call for user in self.users[n.index])
+        ]
+        return [n for n in entering if n.depends is Depends.DATA], leaving or inside[-1:]
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to everything inside the containers that calls take."""
+    if isinstance(value, list):
+        return [map_leaves(item, function) for item in value]
+    if isinstance(value, tuple):
+        return tuple([map_leaves(item, function) for item in value])
+    if isinstance(value, dict):
+        return {key: map_leaves(item, function) for key, item in value.items()}
+    if isinstance(value, slice):
+        return slice(*map_leaves([value.start, value.stop, value.step], function))
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
+
+
+def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    """`nodes` and all they need, in execution order. The walk includes a stop, and ends there."""
+    seen = set(nodes)
+    pending = list(seen)
+    while pending:
+        node = pending.pop()
+        if not stop(node):
+            fresh = [source for source in node.inputs if source not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return sorted(seen, key=lambda node: node.index)
+
+
+def _address(op: Any) -> tuple[str, str] | None:
+    """Where to import an operation from. Many of torch's do not pickle by themselves."""
+    if type(op).__module__ == "torch._ops":
+        return "torch", f"ops.{op}"
+    return _torch_addresses().get(id(op))
+
+
+@functools.cache
+def _torch_addresses() -> dict[int, tuple[str, str]]:
+    spaces = {"Tensor": torch.Tensor, "nn.functional": torch.nn.functional}
+    spaces["functional"] = torch.functional
+    return {
+        id(member): ("torch", f"{path}.{name}")
+        for path, space in spaces.items()
+        for name in dir(space)
+        if callable(member := getattr(space, name, None))
+    }

@@ -1,0 +1,237 @@
+"""The vocabulary: one spelling for each call that matching reads, and facts about the rest."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from . import quantizers
+from .node import Node
+
+CONVOLUTIONS = {f"conv{rank}d" for rank in (1, 2, 3)}
+TRANSPOSED = {f"conv_transpose{rank}d" for rank in (1, 2, 3)}
+LAYERS = CONVOLUTIONS | TRANSPOSED | {"linear"}
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "native_dropout"}
+DROPOUTS |= {"feature_dropout", "feature_alpha_dropout"}
+CASTS = {"to", "type", "type_as", "to_copy", "float", "double", "half", "bfloat16", "cpu", "cuda"}
+COPIES = {"clone", "contiguous", "alias", "detach", "lift_fresh_copy", "as_subclass"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "t"}
+RESHAPES |= {"transpose", "unsafe_view", "view_as", "reshape_as"}
+FAKE_QUANTIZERS = {
+    "symmetric_quantize",
+    "asymmetric_quantize",
+    "fake_quantize_per_tensor_affine",
+    "fake_quantize_per_channel_affine",
+    "fused_moving_avg_obs_fake_quant",
+}
+QUANTIZERS = FAKE_QUANTIZERS | {"quantize", "dequantize"}
+QUANTIZERS |= {"quantize_per_tensor", "quantize_per_channel"}
+
+_RANDOM = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
+_RANDOM |= {"bernoulli", "multinomial", "normal", "poisson", "uniform", "exponential", "random"}
+_RANDOM |= {"gumbel_softmax", "cauchy", "geometric", "log_normal", "standard_gamma", "binomial"}
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift matmul"
+_IN_PLACE = {f"i{name}": name for name in _AUGMENTED.split()}
+_SYNONYMS = {"multiply": "mul", "truediv": "div", "divide": "div", "true_divide": "div"}
+_SYNONYMS |= {"subtract": "sub", "radd": "add", "rmul": "mul", "clip": "clamp", "sym_size": "size"}
+_STATE = ("running_min", "running_max", "scale", "zero_point")
+
+
+class Spelling(NamedTuple):
+    """A call in our vocabulary. The tensor that it acts on is `args[0]`."""
+
+    kind: str
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def raw_name(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__).partition(".")[0]
+
+
+@functools.cache
+def _kind(name: str) -> tuple[str, bool]:
+    """A name without its underscores, and whether they said that it works in place."""
+    bare = name.strip("_")
+    suffixed = name.endswith("_") and not name.endswith("__")
+    in_place = suffixed or bare in _IN_PLACE or bare == "setitem"
+    bare = _IN_PLACE.get(bare, bare)
+    return _SYNONYMS.get(bare, bare), in_place and name not in ("requires_grad_", "and_", "or_")
+
+
+def spell(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spelling:
+    """Rewrite a call, however it was made, in the form that later stages expect."""
+    name = raw_name(function)
+    if name == "__get__":
+        return Spelling("getattr", getattr, (args[0], function.__self__.__name__), {})  # type: ignore[attr-defined]
+    kind, _ = _kind(name)
+    if name in ("__getitem__", "__setitem__"):
+        return Spelling(kind, getattr(operator, kind), args, kwargs)
+    if kind in _SPELLERS and (spelled := _SPELLERS[kind](function, kind, args, kwargs)):
+        return spelled
+    if not args and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
+    return Spelling(kind, function, args, kwargs)
+
+
+def written(call: Spelling) -> list[Any]:
+    """The arguments that a call overwrites."""
+    kind, op, args, kwargs = call
+    if kind == "batch_norm":
+        return [kwargs["running_mean"], kwargs["running_var"]] if kwargs["training"] else []
+    if kind == "fused_moving_avg_obs_fake_quant":
+        return [kwargs[name] for name in _STATE]
+    if op is F.embedding and kwargs.get("max_norm") is not None:
+        return [args[1]]
+    if schema := getattr(op, "_schema", None):
+        pairs = enumerate(schema.arguments)
+        changed = [(i, a.name) for i, a in pairs if a.alias_info and a.alias_info.is_write]
+        return [args[i] if i < len(args) else kwargs.get(name) for i, name in changed]
+    if kwargs.get("out") is not None:
+        return [kwargs["out"]]
+    if kind in DROPOUTS and not _drops(args, kwargs):
+        return []
+    in_place = _kind(raw_name(op))[1] or kwargs.get("inplace") or getattr(op, "inplace", False)
+    return list(args[:1]) if in_place else []
+
+
+@functools.cache
+def may_alias(kind: str) -> bool:
+    """Whether a call that was not run might return a view of its first argument."""
+    if kind in {"getitem", "getattr", "module"} | CASTS | DROPOUTS:
+        return True
+    packet: Any = getattr(torch.ops.aten, kind, None)
+    overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
+    return any(r.alias_info and not r.alias_info.is_write for o in overloads for r in o._schema.returns)
+
+
+def is_random(call: Spelling | Node) -> bool:
+    return call.kind in _RANDOM or (call.kind in DROPOUTS and _drops(call.args, call.kwargs))
+
+
+def is_identity(node: Node) -> bool:
+    """Whether a node has the very values of its first argument."""
+    if node.kind in CASTS:
+        return node.dtype is not None and node.dtype == node.args[0].dtype
+    return node.kind in COPIES or (node.kind in DROPOUTS and not is_random(node))
+
+
+def _drops(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    bound = {"p": 0.5, "training": True, **dict(zip(("p", "training"), args[1:], strict=False))}
+    bound.update(kwargs)
+    return bool(bound["p"] and bound.get("train", bound["training"]))
+
+
+def _bind(names: str, args: tuple[Any, ...], kwargs: dict[str, Any], **defaults: Any) -> Any:
+    """Name the arguments. The first is returned apart."""
+    first = names.split()[0]
+    bound = {**defaults, **dict(zip(names.split(), args, strict=False)), **kwargs}
+    return bound.pop(first), bound
+
+
+def _layer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    if str(function).startswith(("quantized.", "onednn.")):
+        return None
+    names, defaults = "input weight bias", {"bias": None}
+    geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    if kind in CONVOLUTIONS:
+        names, defaults = f"{names} stride padding dilation groups", defaults | geometry
+    elif kind in TRANSPOSED:
+        names += " stride padding output_padding groups dilation"
+        defaults = defaults | geometry | {"output_padding": 0}
+    x, bound = _bind(names, args, kwargs, **defaults)
+    for key in ("stride", "padding", "dilation", "output_padding"):
+        if key in bound and not isinstance(bound[key], str | Node):
+            sizes = tuple(bound[key]) if isinstance(bound[key], list | tuple) else (bound[key],)
+            bound[key] = sizes * int(kind[-2]) if len(sizes) == 1 else sizes
+    return Spelling(kind, getattr(F, kind), (x,), bound)
+
+
+def _convolution(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    names = "input weight bias stride padding dilation transposed output_padding groups"
+    x, bound = _bind(names, args[:9], kwargs)
+    if bound["weight"].shape is None:
+        return None
+    rank = len(bound["weight"].shape) - 2
+    if bound.pop("transposed"):
+        return _layer(function, f"conv_transpose{rank}d", (x,), bound)
+    del bound["output_padding"]
+    return _layer(function, f"conv{rank}d", (x,), bound)
+
+
+def _batch_norm(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    if str(function).startswith("quantized."):
+        return None
+    names = "input weight bias running_mean running_var training momentum eps"
+    if getattr(function, "__module__", None) == F.__name__:
+        names = "input running_mean running_var weight bias training momentum eps"
+    defaults = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+    x, bound = _bind(names, args, kwargs, **defaults)
+    bound.pop("cudnn_enabled", None)
+    return Spelling(kind, F.batch_norm, (x,), bound)
+
+
+def _pad(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling:
+    names = "input pad value" if kind == "constant_pad_nd" else "input pad mode value"
+    mode = {"reflection": "reflect", "replication": "replicate"}.get(kind.split("_")[0], "constant")
+    x, bound = _bind(names, args, kwargs, mode=mode, value=None)
+    return Spelling("pad", F.pad, (x,), bound)
+
+
+def _nncf_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    if not function.__module__.startswith("nncf."):
+        return None
+    learned = "scale" if kind == "symmetric_quantize" else "input_low input_range"
+    x, bound = _bind(f"input levels level_low level_high {learned} eps skip", args, kwargs)
+    if bound.pop("skip", False):
+        return Spelling("clone", torch.clone, (x,), {})
+    return Spelling(kind, getattr(quantizers, kind), (x,), bound)
+
+
+def _torch_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    axis = "axis" if "channel" in kind else ""
+    if str(function).startswith("quantized_decomposed."):
+        kind = kind.partition("_")[0]
+        x, bound = _bind(f"input scale zero_point {axis} qmin qmax dtype", args, kwargs)
+        return Spelling(kind, getattr(quantizers, kind), (x,), bound)
+    if kind.startswith("fake"):
+        x, bound = _bind(f"input scale zero_point {axis} quant_min quant_max", args, kwargs)
+        return Spelling(kind, getattr(torch, kind), (x,), bound)
+    return None
+
+
+def _observing_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling:
+    names = f"input observer_on fake_quant_on {' '.join(_STATE)} averaging_const"
+    names += " quant_min quant_max ch_axis per_row_fake_quant symmetric_quant"
+    x, bound = _bind(names, args, kwargs, per_row_fake_quant=False)
+    return Spelling(kind, torch.fused_moving_avg_obs_fake_quant, (x,), bound)
+
+
+def _cast_like(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+    """`weight.type_as(x)` reads nothing of `x` but its type."""
+    if len(args) == 2 and isinstance(args[1], Node) and args[1].dtype and not args[0].depends:
+        return Spelling("to", torch.Tensor.to, (args[0], args[1].dtype), {})
+    return None
+
+
+_SPELLERS: dict[str, Callable[[Any, str, Any, Any], Spelling | None]] = {
+    **dict.fromkeys(LAYERS, _layer),
+    "convolution": _convolution,
+    "batch_norm": _batch_norm,
+    **dict.fromkeys(["pad", "constant_pad_nd"], _pad),
+    **{f"{mode}_pad{rank}d": _pad for mode in ("reflection", "replication") for rank in (1, 2, 3)},
+    **dict.fromkeys(["symmetric_quantize", "asymmetric_quantize"], _nncf_quantizer),
+    **{
+        template.format(scope): _torch_quantizer
+        for template in ("quantize_per_{}", "dequantize_per_{}", "fake_quantize_per_{}_affine")
+        for scope in ("tensor", "channel")
+    },
+    "fused_moving_avg_obs_fake_quant": _observing_quantizer,
+    **dict.fromkeys(["to", "type_as"], _cast_like),
+}
