@@ -1,0 +1,80 @@
+"""Cut layers and regions out of PyTorch models, quantized or not, exactly or not at all."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import ExtractionError, GuardError
+
+if TYPE_CHECKING:
+    from . import nncf
+    from .calibration.calibrate import calibrate
+    from .calibration.capture import capture
+    from .calibration.compare import compare
+    from .calibration.write_back import write_back
+    from .export import export_onnx
+    from .extraction import Graph, extract_layers, extract_model, trace
+    from .graph.grid import Grid
+    from .matching.layers import Layer
+    from .modules.block import Block
+    from .parity import verify
+    from .report import Report
+    from .speed.accelerate import accelerate
+    from .transforms.fold import fold_batchnorm
+    from .transforms.sync import convert_sync_batchnorm, revert_sync_batchnorm
+
+__all__ = [
+    "Block",
+    "ExtractionError",
+    "Graph",
+    "Grid",
+    "GuardError",
+    "Layer",
+    "Report",
+    "accelerate",
+    "calibrate",
+    "capture",
+    "compare",
+    "convert_sync_batchnorm",
+    "export_onnx",
+    "extract_layers",
+    "extract_model",
+    "fold_batchnorm",
+    "nncf",
+    "revert_sync_batchnorm",
+    "trace",
+    "verify",
+    "write_back",
+]
+
+# Names load on first use, so that the command line's help does not wait for torch.
+_HOMES = {
+    "calibration.calibrate": ["calibrate"],
+    "calibration.capture": ["capture"],
+    "calibration.compare": ["compare"],
+    "calibration.write_back": ["write_back"],
+    "export": ["export_onnx"],
+    "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
+    "graph.grid": ["Grid"],
+    "matching.layers": ["Layer"],
+    "modules.block": ["Block"],
+    "parity": ["verify"],
+    "report": ["Report"],
+    "speed.accelerate": ["accelerate"],
+    "transforms.fold": ["fold_batchnorm"],
+    "transforms.sync": ["convert_sync_batchnorm", "revert_sync_batchnorm"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nncf":
+        return importlib.import_module(".nncf", __name__)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
@@ -45,6 +45,8 @@ class Node:
     writes: tuple[int, ...] = ()
     """The bases that it overwrites."""
     parameter: bool = False
+    placed: bool = False
+    """Whether its arguments name a device or a dtype."""
     gradient: str = ""
     """"stopped" under `no_grad`, "custom" in an `autograd.Function`."""
     opaque: str = ""
@@ -97,7 +99,12 @@ class Tape:
     """The positions at which Python code asked for an activation's rank."""
     baked_from: int = sys.maxsize
     """From this position on, a plain number may be a size of the example in disguise."""
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    leaked: bool = False
+    """Whether values of the inputs reached Python code as plain numbers or arrays."""
+    same_padded: set[int] = field(default_factory=set)
+    """The convolutions whose padding was found to follow TensorFlow's formula."""
+    example: Any = None
+    """The shapes and types of the example inputs."""
 
     @functools.cached_property
     def users(self) -> list[list[Node]]:
@@ -121,6 +128,8 @@ class Tape:
 
     def boundary(self, call: Call) -> tuple[list[Node], list[Node]]:
         """The activations that enter a module call, and those that leave it."""
+        if call is self.calls[""]:
+            return self.inputs, self.outputs
         if call.inputs is not None and call.outputs is not None:
             return call.inputs, call.outputs
         inside = [n for n in self.nodes[call.start : call.stop] if n.depends is Depends.DATA]
@@ -152,14 +161,20 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def ancestors(nodes: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
-    """`nodes` and all they need, in execution order. The walk includes a stop, and ends there."""
-    seen = set(nodes)
+def ancestors(
+    nodes: Iterable[Node], stop: Callable[[Node], bool], swaps: Mapping[int, Node] | None = None
+) -> list[Node]:
+    """`nodes` and all they need, in execution order. The walk includes a stop, and ends there.
+
+    `swaps` holds nodes to take in place of those with the same index.
+    """
+    swap = (swaps or {}).get
+    seen = {swap(node.index, node) for node in nodes}
     pending = list(seen)
     while pending:
         node = pending.pop()
         if not stop(node):
-            fresh = [source for source in node.inputs if source not in seen]
+            fresh = {swap(source.index, source) for source in node.inputs} - seen
             seen.update(fresh)
             pending += fresh
     return sorted(seen, key=lambda node: node.index)

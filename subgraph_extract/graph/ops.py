@@ -67,6 +67,8 @@ def _kind(name: str) -> tuple[str, bool]:
 
 def spell(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spelling:
     """Rewrite a call, however it was made, in the form that later stages expect."""
+    if isinstance(function, torch.nn.Module):
+        return Spelling("module", function, args, kwargs)
     name = raw_name(function)
     if name == "__get__":
         return Spelling("getattr", getattr, (args[0], function.__self__.__name__), {})  # type: ignore[attr-defined]
@@ -84,7 +86,7 @@ def written(call: Spelling) -> list[Any]:
     """The arguments that a call overwrites."""
     kind, op, args, kwargs = call
     if kind == "batch_norm":
-        return [kwargs["running_mean"], kwargs["running_var"]] if kwargs["training"] else []
+        return [kwargs["running_mean"], kwargs["running_var"]] if kwargs.get("training") else []
     if kind == "fused_moving_avg_obs_fake_quant":
         return [kwargs[name] for name in _STATE]
     if op is F.embedding and kwargs.get("max_norm") is not None:
@@ -109,6 +111,18 @@ def may_alias(kind: str) -> bool:
     packet: Any = getattr(torch.ops.aten, kind, None)
     overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
     return any(r.alias_info and not r.alias_info.is_write for o in overloads for r in o._schema.returns)
+
+
+def is_spelled(node: Node) -> bool:
+    """Whether a layer or batch norm is the float one. The int8 kernels have the same names."""
+    return "weight" in node.kwargs
+
+
+def describes(node: Node) -> bool:
+    """Whether a call that was not run gives a fact about a tensor, not values from it."""
+    if node.kind == "getattr":
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.kind in ("size", "dim", "numel", "len")
 
 
 def is_random(call: Spelling | Node) -> bool:

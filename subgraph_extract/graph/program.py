@@ -30,13 +30,22 @@ def guard(value: Any, expected: Any, message: str) -> None:
         raise GuardError(message)
 
 
-def step(node: Node, values: Mapping[int, Any]) -> Any:
-    """Compute one node from the values of earlier ones."""
+def same_padding(shape: Any, kernel: Any, stride: Any, dilation: Any) -> list[int]:
+    """TensorFlow's "same" padding for an input of this shape, in the order that `F.pad` takes."""
+    amounts = []
+    for axis in range(-1, -len(kernel) - 1, -1):
+        reach = (kernel[axis] - 1) * dilation[axis] + 1
+        total = torch.sym_max(reach - 1 - (shape[axis] - 1) % stride[axis], 0)
+        amounts += [total // 2, total - total // 2]
+    return amounts
+
+
+def step(node: Node, values: Mapping[int, Any], op: Any = None) -> Any:
+    """Compute one node from the values of earlier ones, with its own operation or with `op`."""
     args, kwargs = map_leaves(
         (node.args, node.kwargs), lambda x: values[x.index] if isinstance(x, Node) else x
     )
-    assert node.op is not None
-    return node.op(*args, **kwargs)
+    return (node.op if op is None else op)(*args, **kwargs)
 
 
 def last_uses(nodes: Sequence[Node], kept: Sequence[Node]) -> dict[int, list[int]]:

@@ -1,0 +1,126 @@
+"""Appends nodes to a tape: names them, and gives every in-place write an edge."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph import ops
+from ..graph.node import Call, Depends, Node, Tape, leaves, map_leaves
+from ..graph.program import after, guard
+from .models import NNCF_HOOKS
+
+
+_HOOK = re.compile(rf"{NNCF_HOOKS}\.(\w+_hook)s\.([^.]+)\.(\d+)")
+_PLACES = (torch.device, torch.dtype)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.tape = Tape(calls={"": Call("", "", None, builtin=False, start=0)})
+        self.stack = [(self.tape.calls[""], "")]
+        """The running module calls, each with the prefix of its nodes' names."""
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._last_write: dict[int, Node] = {}
+        self._refreshed: dict[Node, Node] = {}
+
+    def enter(self, path: str, builtin: bool) -> Call:
+        """Start a module call. Its nodes are named as NNCF would name them."""
+        parent, prefix = self.stack[-1]
+        owner, _, child = path.rpartition(".")
+        if owner == parent.path:
+            prefix += f"{child}/"
+        elif hook := _HOOK.fullmatch(path):
+            prefix += f"{hook[1]}__{hook[2].replace('/', '-')}[{hook[3]}]/"
+        repeat = self._next("call", path)
+        name = f"{path}@{repeat}" if repeat or not path else path
+        call = self.tape.calls[name] = Call(name, path, parent.name, builtin, len(self.tape.nodes))
+        self.stack.append((call, prefix))
+        return call
+
+    def leave(self) -> None:
+        self.stack.pop()[0].stop = len(self.tape.nodes)
+
+    def append(self, kind: str, name: str = "", label: str = "", **fields: Any) -> Node:
+        call, prefix = self.stack[-1]
+        if not name:
+            name = (prefix or "/") + (label or kind)
+            name = f"{name}/{self._next('node', name)}"
+        index = len(self.tape.nodes)
+        node = Node(index, name, kind, call=call.name, **{"base": index, **fields})
+        self.tape.nodes.append(node)
+        return node
+
+    def add(self, call: ops.Spelling, label: str = "") -> Node:
+        """Append a call whose tensors are given as nodes."""
+        found = leaves((call.args, call.kwargs))
+        inputs = tuple({leaf: None for leaf in found if isinstance(leaf, Node)})
+        depends = max((source.depends for source in inputs), default=Depends.NOTHING)
+        node = self.append(
+            call.kind,
+            label=label,
+            op=call.op,
+            args=call.args,
+            kwargs=call.kwargs,
+            inputs=inputs,
+            placed=call.kind not in ops.QUANTIZERS and any(type(x) in _PLACES for x in found),
+            depends=Depends.DATA if ops.is_random(call) else depends,
+            writes=tuple(x.base for x in leaves(ops.written(call)) if isinstance(x, Node)),
+        )
+        self._last_write.update(dict.fromkeys(node.writes, node))
+        return node
+
+    def add_unrun(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Node:
+        """Append a call on values that are not known, judging by its name what it returns."""
+        args, kwargs = map_leaves(
+            (args, kwargs), lambda x: self.current(x) if isinstance(x, Node) else x
+        )
+        node = self.add(ops.spell(function, args, kwargs))
+        first = node.args[0] if node.args else None
+        if ops.describes(node):
+            node.depends = min(node.depends, Depends.SIZES)
+        elif isinstance(first, Node) and (first.base in node.writes or ops.may_alias(node.kind)):
+            node.base = first.base
+        return node
+
+    def current(self, node: Node) -> Node:
+        """The node for a tensor as it is now, after any writes to its memory."""
+        stale, node = node, self._refreshed.get(node, node)
+        write = self._last_write.get(node.base)
+        if write is None or write.index <= node.index:
+            return node
+        fresh = self._refreshed[stale] = self.add(ops.Spelling("after", after, (node, write), {}))
+        fresh.base, fresh.shape, fresh.dtype = node.base, node.shape, node.dtype
+        return fresh
+
+    def require(self, node: Node, value: Any, what: str) -> Node:
+        """Note that the rest of the recording holds only while `node` has this value."""
+        place = self.stack[-1][0].name or "the model"
+        message = (
+            f"The code in {place!r} depends on {what}, which was {value!r} when it was recorded "
+            "and differs now. Extract again with example inputs like this one."
+        )
+        check = self.add(ops.Spelling("guard", guard, (node, value, message), {}))
+        self.tape.guards.append(check)
+        return check
+
+    def bake(self) -> None:
+        """Note that a size has reached Python code as a plain number."""
+        self.tape.baked_from = min(self.tape.baked_from, len(self.tape.nodes))
+
+    def finish(self) -> Tape:
+        while self.stack:
+            self.leave()
+        for node in self.tape.nodes:
+            if node.op and node.base in self._last_write and isinstance(node.value, Tensor):
+                node.value = None  # Overwritten since, perhaps. It is computed again on demand.
+        return self.tape
+
+    def _next(self, *key: Any) -> int:
+        self._counts[key] += 1
+        return self._counts[key] - 1

@@ -1,0 +1,187 @@
+"""The front end for FX graphs, symbolic or exported: walks their nodes."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..errors import ExtractionError
+from ..graph import ops
+from ..graph.node import Call, Depends, Node, Tape, leaves, map_leaves
+from . import decomposed, fx_leaves
+from .eager import feed
+from .inputs import Arguments, Spec, sample
+from .models import device_of, is_builtin
+from .recorder import Recorder
+from .sandbox import Sandbox
+
+_CHECKS = ("_assert_", "sym_constrain_range", "_guards_fn")
+
+
+def walk(model: fx.GraphModule, arguments: Arguments | None, recorder: Recorder) -> Tape:
+    """With no inputs given or stored, activations are nodes, and only constants are computed."""
+    training = model.training
+    with Sandbox(recorder) as sandbox:
+        sandbox.admit(model)
+        walker = _Walker(model, sandbox)
+        walker.start(arguments)
+        tape = sandbox.finish(walker.run())
+    if is_exported(model):
+        tape.baked_from = 0
+    if training or is_exported(model):
+        _refuse_training_mode(tape)
+    if not walker.sized:
+        for node in tape.nodes:
+            if node.depends:  # What is there comes from the synthetic inputs of leaf modules.
+                node.shape = node.dtype = node.value = None
+        tape.rank_reads.clear()
+    return tape
+
+
+def is_exported(model: fx.GraphModule) -> bool:
+    return any(type(node.target).__name__ == "OpOverload" for node in model.graph.nodes)
+
+
+def stored_inputs(model: fx.GraphModule) -> list[Any] | None:
+    """The input shapes that an exported graph remembers."""
+    nodes = model.graph.find_nodes(op="placeholder")
+    if not all("val" in node.meta for node in nodes):
+        return None
+    values = [node.meta["val"] for node in nodes]
+    return [Spec(tuple(map(_hint, x.shape)), x.dtype) if isinstance(x, Tensor) else _hint(x) for x in values]
+
+
+def _hint(size: Any) -> Any:
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+class _Walker(fx.Interpreter):
+    def __init__(self, model: fx.GraphModule, sandbox: Sandbox) -> None:
+        super().__init__(model)
+        self.extra_traceback = False
+        self.model, self.sandbox = model, sandbox
+        self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
+        self.groups = decomposed.find_groups(model.graph)
+        self.given: dict[fx.Node, Any] = {}
+        self.scopes: list[str] = []
+        self.sized = True
+
+    def start(self, arguments: Arguments | None) -> None:
+        holders = self.graph.find_nodes(op="placeholder")
+        with self.recorder.paused():
+            if arguments is not None:
+                bound = inspect.signature(self.model.forward).bind(*arguments[0], **arguments[1])
+                bound.apply_defaults()
+                values = list(self.graph.process_inputs(*bound.arguments.values()))
+                for holder, value in zip(holders, values, strict=True):
+                    _check_fit(holder, value)
+            elif (specs := stored_inputs(self.model)) is not None:
+                values = sample(specs, device_of(self.model))
+            else:
+                self.sized = False
+                values = [self.builder.append("input", depends=Depends.DATA) for _ in holders]
+                self.builder.tape.inputs += values
+        fed = feed(self.model, (tuple(values), {}), self.recorder)[0]
+        self.given = dict(zip(holders, fed, strict=True))
+
+    def run(self) -> Any:  # type: ignore[override]
+        return super().run(enable_io_processing=False)
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.op == "placeholder":
+            for node in self.recorder.activations(self.given[n]):
+                self.builder.tape.aliases[n.name] = node
+            return self.given.pop(n)
+        if n.op == "get_attr":
+            return super().run_node(n)
+        if ops.raw_name(n.target).startswith(_CHECKS) or n.target in _CHECKS:
+            return None
+        self._follow_scopes(n)
+        group = self.groups.get(n)
+        if group and n is not group[-1]:
+            self.given.update({x: self.env[x] for x in n.all_input_nodes if x not in group})
+            return None
+        values = {x: self.env.get(x) for x in n.all_input_nodes if x not in (group or ())}
+        if group:
+            values, self.given = self.given | values, {}
+        inputs = self.recorder.activations(list(values.values()))
+        start = len(self.builder.tape.nodes)
+        result = decomposed.record(group, values, self.recorder) if group else super().run_node(n)
+        outputs, stop = self.recorder.activations(result), len(self.builder.tape.nodes)
+        alias = Call(n.name, "", None, False, start, stop, inputs, outputs)
+        self.builder.tape.aliases.update({member.name: alias for member in group or [n]})
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if ops.raw_name(target) == "wrap_with_set_grad_enabled":
+            with torch.set_grad_enabled(args[0]):
+                return args[1](*args[2:])
+        if not _has_nodes((args, kwargs)):
+            return decomposed.call(target, args, kwargs, self.recorder)
+        if target is operator.getitem and isinstance(args[0], tuple | list | dict):
+            return target(*args)
+        with self.recorder.paused():
+            return self.builder.add_unrun(target, *map_leaves((args, kwargs), self.recorder.node_of))
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not _has_nodes((args, kwargs)):
+            return super().call_method(target, args, kwargs)
+        if not hasattr(Tensor, target):
+            raise ExtractionError(f"{target}() is not a tensor's method. Pass example_inputs.")
+        return self.call_function(getattr(Tensor, target), args, kwargs)
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not _has_nodes((args, kwargs)):
+            return super().call_module(target, args, kwargs)
+        return fx_leaves.call(self.fetch_attr(target), target, args, kwargs, self.recorder)
+
+    def _follow_scopes(self, n: fx.Node) -> None:
+        """Enter and leave the module calls that the graph flattened."""
+        stack = n.meta.get("nn_module_stack", {} if n.op == "output" else None)
+        if stack is None:
+            return
+        scopes = {key: entry for key, entry in stack.items() if entry[0] not in ("", n.target)}
+        while self.scopes != list(scopes)[: len(self.scopes)]:
+            self.scopes.pop()
+            self.builder.leave()
+        for key, (path, kind) in list(scopes.items())[len(self.scopes) :]:
+            self.scopes.append(key)
+            self.builder.enter(_without_wrappers(path, stack), is_builtin(kind))
+
+
+def _without_wrappers(path: str, stack: dict[str, Any]) -> str:
+    for outer, kind in reversed(stack.values()):
+        if "DataParallel" in str(kind):
+            path = path.replace(f"{outer}.module".lstrip("."), outer, 1).lstrip(".")
+    return path
+
+
+def _has_nodes(values: Any) -> bool:
+    return any(isinstance(value, Node) for value in leaves(values))
+
+
+def _check_fit(holder: fx.Node, value: Any) -> None:
+    """An exported graph has its sizes written into it. Only the batch may differ."""
+    stored = holder.meta.get("val")
+    if isinstance(stored, Tensor) and isinstance(value, Tensor):
+        pairs = zip(stored.shape[1:], value.shape[1:], strict=False)
+        if stored.dim() != value.dim() or any(type(a) is int and a != b for a, b in pairs):
+            raise ExtractionError(
+                f"The graph was exported for {holder.name} of shape {tuple(stored.shape)}, not "
+                f"{tuple(value.shape)}. Pass inputs of that shape, or export it again."
+            )
+
+
+def _refuse_training_mode(tape: Tape) -> None:
+    for node in tape.nodes:
+        learns = "batch_norm" in node.kind and node.writes
+        if learns or (node.kind in ops.DROPOUTS and ops.is_random(node)):
+            raise ExtractionError(
+                f"The graph was captured in training mode: {node.name!r} has training=True written "
+                "into it. Call .eval() before you trace or export, or use torchao's "
+                "move_exported_model_to_eval."
+            )

@@ -1,0 +1,31 @@
+"""What NNCF 2's `NNCFNetwork` adds to an eager recording: its input shapes and its node names."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from ..graph.node import Node, Tape
+from .inputs import Arguments, sample, specs_of
+from .models import device_of
+
+
+def stored_inputs(network: Any) -> Arguments:
+    args, kwargs = network.nncf.input_infos.get_forward_inputs()
+    return sample(specs_of((tuple(args), kwargs)), device_of(network))
+
+
+def add_names(network: Any, tape: Tape) -> None:
+    """`Net/Conv2d[conv]/conv2d_1` is the second `conv2d` that the module `conv` calls."""
+    made: dict[tuple[str, str], list[Node]] = defaultdict(list)
+    for node in tape.nodes:
+        if node.op is not None:
+            made[tape.calls[node.call].path, node.name.split("/")[-2].strip("_")].append(node)
+    for legacy in network.nncf.get_graph().get_all_nodes():
+        scope, _, call = legacy.node_name.rpartition("/")
+        operation, _, count = call.rpartition("_")
+        path = ".".join(re.findall(r"\[([^]/]+)\](?=/|$)", scope))
+        nodes = tape.inputs if operation == "nncf_model_input" else made[path, operation.strip("_")]
+        if count.isdigit() and int(count) < len(nodes):
+            tape.aliases[legacy.node_name] = nodes[int(count)]

@@ -1,0 +1,118 @@
+"""Numbers that remember where they came from, so that `x.shape[-1] % 2` is recorded as such.
+
+They derive from torch's symbolic numbers only because torch's argument parser lets those through.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..graph import ops
+from ..graph.node import Depends, Node
+from .builder import Builder
+
+
+class Symbol:
+    def __init__(self, builder: Builder, source: Node, value: Any) -> None:
+        self.builder, self.source, self.value = builder, source, value
+        if source.depends is not Depends.DATA:
+            source.value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def pin(self) -> Any:
+        """Give up the value as a plain number, and guard it."""
+        if self.builder.stack:
+            self.builder.require(self.source, self.value, self._described())
+            self.builder.bake()
+            self.builder.tape.leaked |= self.source.depends is Depends.DATA
+        return self.value
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if not all(isinstance(operand, int | float) for operand in operands):
+            if any(isinstance(operand, torch.Tensor) for operand in operands):
+                return NotImplemented
+            return function(*[self.pin() if x is self else x for x in operands])
+        value = function(*map(plain, operands))
+        if not self.builder.stack:  # It was kept beyond the recording.
+            return value
+        args = tuple(x.source if isinstance(x, Symbol) else x for x in operands)
+        node = self.builder.add(ops.Spelling("arithmetic", function, args, {}))
+        if not isinstance(value, bool):
+            return symbol(self.builder, node, value)
+        self.builder.require(node, value, f"a test of {self._described()}")
+        return value
+
+    def _described(self) -> str:
+        return "a tensor's value" if self.source.depends is Depends.DATA else "a size"
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        return hash(self.pin())
+
+    def __int__(self) -> int:
+        return int(self.pin())
+
+    def __float__(self) -> float:
+        return float(self.pin())
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.value), (self.pin(),)
+
+    def __deepcopy__(self, memo: Any) -> Symbol:
+        return self
+
+
+def _method(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    if reflected:
+        return lambda self, other: self.apply(function, other, self)
+    return lambda self, *others: self.apply(function, self, *others)
+
+
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift"]:
+    setattr(Symbol, f"__{_name}__", _method(getattr(operator, _name)))
+    setattr(Symbol, f"__r{_name}__", _method(getattr(operator, _name), reflected=True))
+for _name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "and_", "or_", "xor"]:
+    setattr(Symbol, f"__{_name.strip('_')}__", _method(getattr(operator, _name)))
+for _name, _function in {
+    "ceil": math.ceil,
+    "floor": math.floor,
+    "trunc": math.trunc,
+    "round": round,
+    "sym_max": torch.sym_max,
+    "sym_min": torch.sym_min,
+    "sym_float": torch.sym_float,
+}.items():
+    setattr(Symbol, f"__{_name}__", _method(_function))
+
+
+class _Integer(Symbol, torch.SymInt):  # type: ignore[misc]
+    def __index__(self) -> int:
+        return self.pin()
+
+
+class _Real(Symbol, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+def symbol(builder: Builder, source: Node, value: int | float) -> Symbol:
+    return (_Integer if isinstance(value, int) else _Real)(builder, source, value)
+
+
+def plain(value: Any) -> Any:
+    return value.value if isinstance(value, Symbol) else value

@@ -1,0 +1,224 @@
+"""Finds the layers on a tape, and says why it passes over the calls that only look like one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..graph import ops
+from ..graph.find_grid import activation_grid, weight_grid
+from ..graph.grid import Grid
+from ..graph.node import Depends, Node, Tape, ancestors
+from . import chain
+
+_HIDING = {"multi_head_attention_forward", "native_multi_head_attention", "bilinear", "cond"}
+_HIDING |= {"transformer_encoder_layer_fwd", "lstm", "gru", "rnn_tanh", "rnn_relu", "while_loop"}
+_HIDING |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "wrap_with_autocast"}
+_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "einsum", "rmatmul", "int_mm"}
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One call of a convolution, transposed convolution or linear layer, as the source has it."""
+
+    name: str
+    kind: str
+    """The name of its function in `torch.nn.functional`."""
+    has_batchnorm: bool
+    grid: Grid | None = field(repr=False)
+    """The grid of the weight, before any folding."""
+    note: str
+    input_shape: tuple[int, ...] | None
+    output_shape: tuple[int, ...] | None
+    weight_shape: tuple[int, ...]
+    input_grid: Grid | None = field(repr=False)
+    """The grid that an activation quantizer puts the input on."""
+
+    @property
+    def flops(self) -> int | None:
+        """Multiplications and additions for the example input, counted apart."""
+        shape = self.input_shape if self.kind in ops.TRANSPOSED else self.output_shape
+        return shape and 2 * math.prod(shape) * math.prod(self.weight_shape[1:]) or None
+
+
+@dataclass(eq=False)
+class Match:
+    """A layer's nodes: the pads before `node`, and the chain after it."""
+
+    tape: Tape
+    name: str
+    node: Node
+    pads: list[Node]
+    chain: list[Node]
+
+    @property
+    def input(self) -> Node:
+        return (self.pads[0] if self.pads else self.node).args[0]
+
+    @property
+    def weight(self) -> Node:
+        return self.node.kwargs["weight"]
+
+    @functools.cached_property
+    def steps(self) -> list[Node]:
+        """The chain before the batch norm."""
+        return self.chain[: chain.norm_start(self.chain)]
+
+    @property
+    def norm(self) -> list[Node]:
+        return self.chain[len(self.steps) :]
+
+    def output(self, batchnorm: str = "frozen") -> Node:
+        return [self.node, *(self.steps if batchnorm == "omitted" else self.chain)][-1]
+
+    @functools.cached_property
+    def unfoldable(self) -> str:
+        """Why the batch norm has to stay as it is, if it does."""
+        if not self.norm or not chain.is_batch_norm(norm := self.norm[0]):
+            return ""
+        rank = self.node.shape and len(self.node.shape)
+        features = norm.kwargs["running_mean"].shape[0]
+        if features != chain.channels(self.node) or rank not in (None, len(self.weight.shape or ())):
+            return "batch norm stays frozen: it scales another axis than the layer's channels"
+        if rank is None and self.node.kind == "linear":
+            return "batch norm stays frozen: its axis is unknown without example_inputs"
+        return ""
+
+    @functools.cached_property
+    def layer(self) -> Layer:
+        assert self.weight.shape is not None
+        return Layer(
+            self.name,
+            self.node.kind,
+            bool(self.norm),
+            weight_grid(self.weight),
+            self.unfoldable or self._unmatched(),
+            self.input.shape,
+            self.node.shape,
+            self.weight.shape,
+            activation_grid(self.input),
+        )
+
+    def _unmatched(self) -> str:
+        for reader in () if self.norm else self.tape.readers(self.output()):
+            after = self.tape.readers(reader) if reader.kind in ops.QUANTIZERS else []
+            if "batch_norm" in reader.kind:
+                return "batch norm not matched: it has no fixed running statistics"
+            if any("batch_norm" in node.kind for node in after):
+                return "batch norm not matched: a quantizer comes before it"
+        return ""
+
+
+def find_layers(tape: Tape) -> tuple[dict[str, Match], dict[str, str]]:
+    """The layers by name, and the reason for each call that was skipped."""
+    matches, skipped = {}, {}
+    counts: Counter[str] = Counter()
+    in_weights = _weight_ancestors(tape)
+    for node in tape.nodes:
+        reason = None if node in in_weights else obstacle(node)
+        if reason is None:
+            continue
+        path = _path(tape, node)
+        name = f"{path}@{counts[path]}" if counts[path] else path
+        counts[path] += 1
+        if reason:
+            skipped[name] = reason
+        else:
+            matches[name] = Match(tape, name, node, pads_of(tape, node), chain.follow(tape, node))
+    return matches, skipped
+
+
+def obstacle(node: Node) -> str | None:
+    """"" for a layer, the reason for a call that has weights but is none, else `None`."""
+    if node.kind in ops.LAYERS and ops.is_spelled(node):
+        given = [source for source in node.inputs if source is not node.args[0]]
+        if node.opaque:
+            return node.opaque
+        for source in given or [node.args[0]]:
+            if source.depends is Depends.DATA or (source.depends and node.shape is None):
+                return _why_live(source)
+        return "" if node.kwargs["weight"] in given else _why_live(node.args[0])
+    if _is_int8_kernel(node):
+        return "it is a real int8 kernel; extract from the fake-quantized or reference model"
+    if node.kind in _HIDING:
+        return f"its weights are used inside one fused call of {node.kind}"
+    if node.kind == "module" and _holds_matrices(node.op):
+        return f"the graph keeps this {type(node.op).__name__} whole; pass example_inputs"
+    if node.kind in _PRODUCTS and node.depends and any(map(_is_matrix_parameter, node.inputs)):
+        return f"its weight is applied by {node.kind}, not by a linear layer"
+    return None
+
+
+def pads_of(tape: Tape, layer: Node) -> list[Node]:
+    pads: list[Node] = []
+    source = layer.args[0]
+    while source.kind == "pad" and len(tape.readers(source)) == 1 and source not in tape.outputs:
+        if chain.activation_of(source) is not source.args[0] or _measures_another(source):
+            break
+        pads.insert(0, source)
+        source = source.args[0]
+    return pads
+
+
+def _measures_another(pad: Node) -> bool:
+    """Whether the amounts come from the size of a second tensor, as in a U-Net's skips."""
+    found = ancestors(pad.inputs[1:], lambda node: node.depends is not Depends.SIZES)
+    return any(node.depends is Depends.DATA and node is not pad.args[0] for node in found)
+
+
+def constants_of(node: Node) -> list[Node]:
+    """The model's tensors that a constant is computed from, largest first."""
+    found = ancestors([node], lambda source: source.depends is Depends.DATA)
+    held = [source for source in found if source.kind == "constant"]
+    return sorted(held, key=lambda source: (-source.value.numel(), not source.parameter))
+
+
+def _path(tape: Tape, node: Node) -> str:
+    """The calling module's path, or the path of the child whose weight it borrows."""
+    path = tape.calls[node.call].path
+    weight = node.kwargs.get("weight")
+    if isinstance(weight, Node) and weight.depends is not Depends.DATA:
+        for constant in constants_of(weight)[:1]:
+            owner, _, attribute = constant.name.partition(".parametrizations.")[0].rpartition(".")
+            owner = f"{owner}.{attribute}".lstrip(".") if ".parametrizations." in constant.name else owner
+            if owner.startswith(f"{path}." if path else "") and owner and not owner.startswith("_"):
+                return path if tape.calls[node.call].builtin else owner
+    return path or node.kind
+
+
+def _why_live(source: Node) -> str:
+    found = ancestors([source], lambda node: node.kind in ops.LAYERS or bool(node.opaque))
+    if hidden := next((node for node in found if node.opaque), None):
+        return f"its weight or bias is not known: {hidden.opaque}"
+    if any(map(ops.is_random, found)):
+        return "its weight or bias is random"
+    if source.depends is Depends.SIZES:
+        return "its weight depends on the size or type of an input; pass example_inputs"
+    return "its weight or bias depends on the model's inputs"
+
+
+def _weight_ancestors(tape: Tape) -> set[Node]:
+    """The nodes that compute weights. A `linear` among them, as in LoRA, is not a layer."""
+    layers = [node for node in tape.nodes if node.kind in ops.LAYERS]
+    if all(node.depends for node in layers):
+        return set()
+    given = [source for node in layers for source in node.inputs[1:] if not source.depends]
+    return set(ancestors(given, lambda node: False))
+
+
+def _is_int8_kernel(node: Node) -> bool:
+    if node.kind == "module":
+        return any(hasattr(node.op, name) for name in ("_packed_params", "_all_weight_values"))
+    named = any(part in node.kind for part in ("conv", "linear", "lstm", "gru", "pack_mm"))
+    return named and (str(node.op).startswith(("quantized.", "onednn.")) or "quantized" in node.kind)
+
+
+def _holds_matrices(module: Any) -> bool:
+    return "Embedding" not in type(module).__name__ and any(p.dim() > 1 for p in module.parameters())
+
+
+def _is_matrix_parameter(node: Node) -> bool:
+    return not node.depends and any(c.parameter and c.value.dim() > 1 for c in constants_of(node))

@@ -1,0 +1,91 @@
+"""Makes modules of what matching found."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from ..graph.node import Depends, Node
+from ..graph.program import evaluate
+from ..matching import chain
+from ..matching.layers import Match
+from ..matching.regions import Cut
+from .affine import Affine, FrozenBatchNorm
+from .block import Block, folded
+from .padding import padding_of
+from .region import Region
+
+BATCHNORM_MODES = ("frozen", "folded", "omitted")
+
+
+def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
+    """With `consume`, the block takes a computed weight from the tape instead of copying it."""
+    layer, given = match.layer, evaluate(match.node.kwargs)
+    weight, bias = given.pop("weight"), _copy(given.pop("bias"))
+    computed = match.weight.op is not None and match.weight.base == match.weight.index
+    if consume and computed and weight.untyped_storage().nbytes() == weight.nbytes:
+        match.weight.value = None
+    else:
+        weight = _copy(weight)
+    block = Block(layer, _plain(weight), bias, given, padding_of(match))
+    block.affine = _affine(match.steps, match.node, weight)
+    if match.norm and batchnorm != "omitted":
+        block.batchnorm = _norm(match, weight)
+    block._foldable, block._example = not match.unfoldable, match.tape.example
+    return (folded(block) if batchnorm == "folded" else block).eval()
+
+
+def build_region(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Region:
+    """Unless batch norms stay frozen, each layer that has one is replaced by its block."""
+    nodes = {node.index: node for node in cut.nodes}
+    for match in matches if batchnorm != "frozen" else ():
+        last = match.output()
+        if match.norm and last.index in nodes and match.node.index in nodes:
+            if batchnorm == "omitted":
+                nodes[last.index] = _replaced(last, "clone", Tensor.clone, match.output("omitted"))
+            elif _can_fold(match):
+                block = build_block(dataclasses.replace(match, pads=[]), batchnorm)
+                block.pad = None
+                nodes[last.index] = _replaced(last, "module", block, match.node.args[0])
+                nodes[last.index].call = match.name
+    return Region(dataclasses.replace(cut, nodes=list(nodes.values())))
+
+
+def _can_fold(match: Match) -> bool:
+    """The block runs where the batch norm did, so nothing may write in between."""
+    between = match.tape.nodes[match.node.index : match.output().index + 1]
+    bases = {match.node.args[0].base, *(node.base for node in (match.node, *match.chain))}
+    others = len(match.tape.readers(match.node)) > 1
+    writes = [node for node in between if bases.intersection(node.writes)]
+    return not match.unfoldable and all(node in match.chain and not others for node in writes)
+
+
+def _replaced(node: Node, kind: str, op: Any, source: Node) -> Node:
+    fields = {"args": (source,), "kwargs": {}, "inputs": (source,), "writes": (), "gradient": ""}
+    return dataclasses.replace(node, kind=kind, op=op, depends=Depends.DATA, **fields)  # type: ignore[arg-type]
+
+
+def _affine(steps: list[Node], layer: Node, like: Tensor) -> Affine | None:
+    if not any(step.kind in ("add", "sub", "mul", "div") for step in steps):
+        return None
+    gain, shift = (t.to(like.device, like.dtype) for t in chain.coefficients(steps, layer))
+    return Affine(gain, shift, chain.spatial_rank(layer))
+
+
+def _norm(match: Match, like: Tensor) -> FrozenBatchNorm | Affine | None:
+    if not chain.is_batch_norm(match.norm[0]):
+        return _affine(match.norm, match.node, like)
+    given = evaluate(match.norm[0].kwargs)
+    tensors = {key: _copy(value) for key, value in given.items() if key not in ("eps", "training", "momentum")}
+    return FrozenBatchNorm(given["eps"], **tensors)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_subclass(Tensor)
+
+
+def _copy(tensor: Any) -> Any:
+    return None if tensor is None else _plain(tensor).clone()

@@ -1,0 +1,112 @@
+"""The ways in for NNCF's users: its extractor's signature, and a plug-in for its algorithms."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from . import extraction
+from .errors import ExtractionError, check_names
+from .frontends import nncf3
+from .frontends.models import as_module, unwrap
+from .graph import ops
+from .graph.program import evaluate
+from .matching.layers import constants_of
+from .modules.block import Block
+
+__all__ = ["extract_model", "plugin"]
+
+
+def extract_model(
+    model: nn.Module, graph: Any, input_nodes: list[str], output_nodes: list[str]
+) -> nn.Module:
+    """NNCF 3's `extract_model`, for any region. It reads only that region, as it is now."""
+    return extraction.extract_model(_view(model, graph, input_nodes, output_nodes), input_nodes, output_nodes)
+
+
+@contextlib.contextmanager
+def plugin() -> Iterator[None]:
+    """Make NNCF's fast bias correction extract through this library, transposed convs included."""
+    backend, algorithm = _patch_points()
+    measure = algorithm._get_bias_shift
+
+    def bias_shift(self: Any, model: Any, input_blob: Any, **others: Any) -> Any:
+        if not isinstance(model, _WeightError):
+            return measure(self, model, input_blob, **others)
+        from nncf.tensor import Tensor as Wrapped
+
+        return Wrapped(model.shift(input_blob))
+
+    with (
+        mock.patch.object(backend, "extract_model", _for_bias_correction),
+        mock.patch.object(algorithm, "_get_bias_shift", bias_shift),
+    ):
+        yield
+
+
+class _WeightError(nn.Module):
+    """The mean error that quantizing a transposed convolution's weight causes.
+
+    NNCF subtracts the block's response to a constant image from the float model's true mean. The
+    two differ at the borders even without quantization, and a transposed convolution has much
+    border. Here the float weight gets the same image, so that this part cancels.
+    """
+
+    def __init__(self, block: Block, float_weight: Tensor) -> None:
+        super().__init__()
+        self.block, self.float_weight = block, float_weight
+
+    @torch.no_grad()
+    def shift(self, image: Tensor) -> Tensor:
+        exact = torch.func.functional_call(self.block, {"weight": self.float_weight}, image)
+        return (exact - self.block(image)).transpose(0, 1).flatten(1).mean(1)
+
+
+def _view(model: nn.Module, graph: Any, inputs: list[str], outputs: list[str]) -> extraction.Graph:
+    ends = check_names("input_nodes", inputs), check_names("output_nodes", outputs)
+    return extraction.Graph(nncf3.walk(unwrap(as_module(model)), graph, ends), None)
+
+
+def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: list[Any]) -> Any:
+    inputs, outputs = ([x if isinstance(x, str) else x[0] for x in end] for end in (inputs, outputs))
+    from nncf.common.logging import nncf_logger
+
+    try:
+        region = _view(model, graph, inputs, outputs)
+        block = extraction.extract_model(region, inputs, outputs)
+        if not isinstance(block, Block):
+            raise ExtractionError("it is not one layer and its batch norm.")
+        if block.layer.kind not in ops.TRANSPOSED:
+            return block
+        weight = region._matches[block.layer.name].weight
+        while weight.kind not in ops.QUANTIZERS and weight.inputs:
+            weight = weight.inputs[0]
+        return _WeightError(block, evaluate(weight.args[0] if weight.args else constants_of(weight)[0]))
+    except ExtractionError as error:
+        nncf_logger.warning(f"The bias of {inputs[0]!r} is not corrected: {error}")
+        return None
+
+
+def _patch_points() -> tuple[Any, Any]:
+    """The two private places in NNCF that the plug-in replaces."""
+    import nncf
+
+    try:
+        from nncf.quantization.algorithms.fast_bias_correction import algorithm, torch_backend
+
+        extracts = list(inspect.signature(torch_backend.extract_model).parameters)
+        measures = list(inspect.signature(algorithm.FastBiasCorrection._get_bias_shift).parameters)
+        if extracts == ["model", "graph", "input_nodes", "output_nodes"] and measures[1:3] == ["model", "input_blob"]:
+            return torch_backend, algorithm.FastBiasCorrection
+    except (ImportError, AttributeError):
+        pass
+    raise ExtractionError(
+        f"The plug-in does not fit the fast bias correction of NNCF {nncf.__version__}. "
+        "It is tested with NNCF 3.4: install that, or quantize without the plug-in."
+    )
