@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .errors import ExtractionError, check_choice, suggest
 from .extraction import Graph, extract_layers, source_of, view
 from .frontends import observe
+from .frontends.sandbox import without_autocast
 from .modules.build import BATCHNORM_MODES
 from .report import Report
 
@@ -99,14 +100,15 @@ def tolerance(dtype: torch.dtype) -> float:
 
 @contextlib.contextmanager
 def exact_float32(precision: str = "ieee") -> Iterator[None]:
-    """Turn TF32 off on CUDA, where it costs three digits. `precision="tf32"` turns it on."""
+    """Turn autocast off, and TF32, which costs three digits. `precision="tf32"` turns that on."""
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     saved = [switch.fp32_precision for switch in switches]
     try:
         for switch in switches:
             switch.fp32_precision = precision
-        yield
+        with without_autocast():
+            yield
     finally:
         for switch, value in zip(switches, saved, strict=True):
             switch.fp32_precision = value

@@ -136,7 +136,8 @@ def close(actual, expected, tolerance=1e-4):
 def unchanged(*models):
     def state():
         modules = [module for model in models for module in model.modules()]
-        tensors = [t.clone() for model in models for t in model.state_dict().values()]
+        stored = [t for model in models for t in model.state_dict().values()]
+        tensors = [t.clone() for t in stored if isinstance(t, torch.Tensor)]
         facts = [
             (m.training, {k: id(v) for k, v in vars(m).items()}, len(m._forward_hooks))
             for m in modules

@@ -62,7 +62,8 @@ def wrapped(model, x):
 
 # What torch itself cannot capture.
 INEXPRESSIBLE = {
-    symbolic: {"control_flow", "bn_subclass", "timm_bn_act", "timm_conv_same", "data_parallel"},
+    symbolic: {"control_flow", "fake_quant_live_observer", "bn_subclass", "timm_bn_act"}
+    | {"timm_conv_same", "data_parallel"},
     exported: {"control_flow", "fake_quant_live_observer"},
     decomposed: {"control_flow", "fake_quant_live_observer"},
     wrapped: set(),
@@ -77,6 +78,8 @@ def test_front_ends_agree_with_the_eager_source(case, front_end):
     model, x = case.make()
     graph = front_end(Root(case.make()[0]).eval(), x)
     source = Root(model).eval()
+    if front_end is wrapped:
+        source(x)  # Building NNCF's graph ran the other copy once, which moves a live observer.
     assert counts(graph) == (case.layers, case.with_bn)
     assert [x.name for x in graph.layers] == [x.name for x in se.trace(source, x).layers]
     for mode in MODES:

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
 from ..graph.node import Tape
-from . import eager, leaks, nncf2, nncf3
-from . import fx as fx_graphs
+from . import eager, fx_graph, leaks, nncf2, nncf3
+
 from .inputs import Arguments, as_arguments, map_tensors, specs_of
 from .models import is_a, unwrap
 from .padding import find_same_padding
@@ -53,7 +53,7 @@ def observe(model: nn.Module, inputs: Any, names: Collection[str]) -> tuple[dict
 def _run(model: nn.Module, arguments: Arguments | None, recorder: Recorder) -> Tape:
     try:
         if isinstance(inner := unwrap(model), fx.GraphModule):
-            return fx_graphs.walk(inner, arguments, recorder)
+            return fx_graph.walk(inner, arguments, recorder)
         if arguments is not None:
             return eager.record(model, arguments, recorder)
     except ExtractionError:

@@ -77,6 +77,18 @@ def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
                     pending.append((path if child is inner else f"{path}.{name}".lstrip("."), child))
 
 
+def plain_path(root: nn.Module, path: str) -> str:
+    """A module's or tensor's path without the parts that wrappers add."""
+    kept, module = [], root
+    for part in path.split("."):
+        wrapper = inner_module(module)
+        child = module._modules.get(part)
+        module = module if child is None else child
+        if wrapper is None or wrapper is not module:
+            kept.append(part)
+    return ".".join(kept)
+
+
 def device_of(model: nn.Module) -> torch.device | None:
     """The device of the model's first parameter or buffer."""
     tensor = next(model.parameters(), None)

@@ -25,6 +25,8 @@ def find_same_padding(model: nn.Module, tape: Tape) -> None:
             continue
         x = _unpadded(conv)
         for call in tape.enclosing(conv):
+            if x is not conv.args[0] and conv.args[0] not in call:
+                continue
             if tape.boundary(call)[0] != [x] or call.path not in modules:
                 break
             if bisect.bisect(tests, call.start) < bisect.bisect(tests, conv.index):
@@ -46,7 +48,7 @@ def _follows_formula(module: nn.Module, call: Call, tape: Tape, conv: Node) -> b
     assert x.shape is not None
     if isinstance(given["padding"], str) or any(given["padding"]):
         return False
-    ever_pads = False
+    ever_pads = x is not conv.args[0]
     for extra in range(max(stride) + 1):
         shape = [*x.shape[: -len(kernel)], *(size + extra for size in x.shape[-len(kernel) :])]
         probe = torch.zeros(shape, dtype=x.dtype, device=device_of(module))

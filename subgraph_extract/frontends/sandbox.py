@@ -41,9 +41,7 @@ class Sandbox:
         enter(torch.random.fork_rng(devices=gpus))
         enter(torch.inference_mode(False))
         enter(torch.enable_grad())  # Nothing requires it, but `no_grad` in the model then shows.
-        for device in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(device):
-                enter(torch.autocast(device, enabled=False))
+        enter(without_autocast())
         if "torch._dynamo" in sys.modules:
             enter(torch.compiler.set_stance("force_eager"))
         self._contexts.callback(self._restore)
@@ -135,6 +133,14 @@ class Sandbox:
         for module, state in self._saved:
             object.__setattr__(module, "__dict__", state)
         self.recorder.undo_writes()
+
+
+@contextlib.contextmanager
+def without_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 def _unchanged(x: Tensor) -> Tensor:

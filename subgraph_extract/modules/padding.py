@@ -37,8 +37,7 @@ def padding_of(match: Match) -> nn.Module | None:
     at = bisect.bisect_left(tape.guards, start, key=lambda guard: guard.index)
     checked = at < len(tape.guards) and tape.guards[at].index < layer.index
     measured = [source for source in layer.inputs[1:] if source.depends is Depends.SIZES]
-    owns_input = first.name and not first.builtin and tape.boundary(first)[0] == [x]
-    if not (match.pads or measured or (checked and owns_input)):
+    if not (match.pads or measured or (checked and not first.builtin)):
         return None
     region = cut(tape, [x], [layer.args[0]], start, layer.index, sizes_only=True)
     _pin(region, x, measured)

@@ -26,9 +26,11 @@ class Region(nn.Module):
         self._held: dict[int, list[str]] = {}
         self._untrainable = ""
         nodes = self._detach(cut)
+        given = {node.index for node in cut.inputs}
+        # These come first, so that pickle meets each node after those that it points to.
+        self._nodes = [node for index, node in nodes.items() if index not in given]
         self._inputs = [nodes[node.index] for node in cut.inputs]
         self._outputs = [nodes[node.index] for node in cut.outputs]
-        self._nodes = [node for node in nodes.values() if node not in self._inputs]
         self._freed = last_uses(self._nodes, self._outputs)
         self._written = {base for node in self._nodes for base in node.writes}
         self._sizes = [cut.sizes.get(node, {}) for node in cut.inputs]

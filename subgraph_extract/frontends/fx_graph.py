@@ -178,7 +178,7 @@ def _check_fit(holder: fx.Node, value: Any) -> None:
 
 def _refuse_training_mode(tape: Tape) -> None:
     for node in tape.nodes:
-        learns = "batch_norm" in node.kind and node.writes
+        learns = "batch_norm" in node.kind and (node.writes or node.kind.endswith("functional"))
         if learns or (node.kind in ops.DROPOUTS and ops.is_random(node)):
             raise ExtractionError(
                 f"The graph was captured in training mode: {node.name!r} has training=True written "
