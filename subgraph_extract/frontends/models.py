@@ -98,6 +98,8 @@ def device_of(model: nn.Module) -> torch.device | None:
 
 def clone(model: M) -> M:
     """A deep copy, also of a pruned or weight-normed model, whose weight is not a leaf tensor."""
+    if not isinstance(model, nn.Module):
+        raise ExtractionError(f"Expected an nn.Module, not a {type(model).__name__}.")
     held = (value for module in model.modules() for value in vars(module).values())
     memo = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
     try:

@@ -38,6 +38,8 @@ def walk(model: nn.Module, graph: Any, between: tuple[Sequence[str], ...] | None
         walker.run([node for node in nodes if not _HOOK_NODE.search(node.node_name)])
         tape = sandbox.finish(walker.outputs)
     tape.baked_from = 0
+    if not between:
+        tape.example = tuple(Spec(x.shape, x.dtype) for x in tape.inputs), {}  # type: ignore[arg-type]
     return tape
 
 

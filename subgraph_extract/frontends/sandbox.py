@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph.node import Tape
+from ..graph.node import Node, Tape, map_leaves
 from .models import inner_module, is_a, is_builtin, named_modules
 from .recorder import Recorder
+from .symbols import Symbol
 
 # Parameters above this size share memory with the source; the recorder undoes writes to them.
 _COPIED_ELEMENTS = 4096
@@ -94,7 +95,7 @@ class Sandbox:
 
     def finish(self, outputs: Any) -> Tape:
         tape = self.recorder.builder.tape
-        tape.outputs = self.recorder.activations(outputs)
+        tape.outputs = self.recorder.activations(map_leaves(outputs, _opened))
         return self.recorder.builder.finish()
 
     def _isolate(self, module: nn.Module, path: str) -> dict[str, Any]:
@@ -141,6 +142,13 @@ def without_autocast() -> Iterator[None]:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+def _opened(result: Any) -> Any:
+    """The fields of a result that is an object, such as a dataclass."""
+    if isinstance(result, Tensor | nn.Module | Node | Symbol) or not hasattr(result, "__dict__"):
+        return result
+    return vars(result)
 
 
 def _unchanged(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,10 +22,12 @@ _KEEP_GRID = ops.RESHAPES | {"relu", "max_pool1d", "max_pool2d", "max_pool3d", "
 def weight_grid(weight: Node) -> Grid | None:
     """The grid of a constant, checked by requantizing its value."""
     node = weight
-    while node.kind in ops.CASTS | ops.RESHAPES or ops.is_identity(node):
+    while node.op and (node.kind in ops.CASTS | ops.RESHAPES or ops.is_identity(node)):
         node = node.args[0]
     grid = quantizer_grid(node) or _arithmetic_grid(node, evaluate(weight))
-    return grid and holding(grid, evaluate(weight))
+    if grid is None or node.dtype is None or not node.dtype.is_floating_point:
+        return None
+    return holding(dataclasses.replace(grid, _eps=torch.finfo(node.dtype).eps), evaluate(weight))
 
 
 def activation_grid(node: Node) -> Grid | None:
@@ -39,7 +42,7 @@ def activation_grid(node: Node) -> Grid | None:
 
 def quantizer_grid(node: Node) -> Grid | None:
     """The fixed grid of a node that is a known quantizer."""
-    if node.kind not in _READERS or any(map(_is_live, node.inputs[1:])):
+    if node.kind not in _READERS or node.op is None or any(map(_is_live, node.inputs[1:])):
         return None
     return _READERS[node.kind](node)
 

@@ -26,6 +26,8 @@ class Grid:
     qmax: int
     axis: int | None
     _integers: Tensor | None = field(default=None, repr=False)
+    _eps: float = field(default=0.0, repr=False)
+    """The precision in which the source multiplies by the scale."""
 
     @property
     def bits(self) -> int:
@@ -59,7 +61,7 @@ def holding(grid: Grid, weight: Tensor) -> Grid | None:
     integers = steps.round()
     under, over = steps.sub_(integers).aminmax()
     low, high = (integers.add_(zero) if zero.any() else integers).aminmax()
-    slack = max(1e-3, torch.finfo(weight.dtype).eps * (grid.qmax - grid.qmin))
+    slack = max(1e-3, max(grid._eps, torch.finfo(weight.dtype).eps) * (grid.qmax - grid.qmin))
     if not (max(-under, over) <= slack and grid.qmin <= low and high <= grid.qmax):
         return None
     return dataclasses.replace(grid, _integers=integers.to(storage_type(grid)))

@@ -1,0 +1,1 @@
+"""Finds layers and regions on a tape."""

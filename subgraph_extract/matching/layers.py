@@ -176,6 +176,16 @@ def constants_of(node: Node) -> list[Node]:
     return sorted(held, key=lambda source: (-source.value.numel(), not source.parameter))
 
 
+def consumers(tape: Tape, constant: Node) -> list[Node]:
+    """The calls on activations that a constant's values go into."""
+    seen, pending = {constant}, [constant]
+    while pending:
+        fresh = set(tape.users[pending.pop().index]) - seen
+        seen |= fresh
+        pending += [node for node in fresh if node.depends is not Depends.DATA]
+    return sorted((n for n in seen if n.depends is Depends.DATA), key=lambda node: node.index)
+
+
 def _path(tape: Tape, node: Node) -> str:
     """The calling module's path, or the path of the child whose weight it borrows."""
     path = tape.calls[node.call].path

@@ -1,0 +1,1 @@
+"""The standalone modules that users get."""

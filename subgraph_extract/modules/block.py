@@ -40,18 +40,17 @@ class Block(nn.Module):
         self.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         self.pad, self.affine, self.batchnorm = pad, affine, batchnorm
         self._foldable = True
-        self._folded: tuple[Tensor, Tensor] | None = None
-        """The gain and shift that went into the weight and bias."""
+        self._normed = False
+        """Whether the batch norm is inside, frozen or folded."""
+        self._folded: Tensor | None = None
+        """The gain that went into the weight."""
         self._rank: int | None = None
         """Set when a batch norm was folded: on an input of another rank it had another axis."""
         self._example: Any = None
         """The shapes of the source's inputs, with which `write_back` runs it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._call(self._prepare(x), self.weight, self.bias)
-        if self.affine is not None:
-            y = self.affine(y)
-        return y if self.batchnorm is None else self.batchnorm(y)
+        return self._finish(self._call(self._prepare(x), self.weight, self.bias))
 
     @property
     def grid(self) -> Grid | None:
@@ -59,7 +58,7 @@ class Block(nn.Module):
         grid = self._source_grid()
         if grid is None or self._folded is None:
             return grid
-        return scaled(grid, self._spread(self._folded[0]))
+        return scaled(grid, self._spread(self._folded))
 
     def extra_repr(self) -> str:
         return f"{self.layer.name!r}, {self.layer.kind}, weight={tuple(self.weight.shape)}"
@@ -74,6 +73,23 @@ class Block(nn.Module):
 
     def _call(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return getattr(F, self.layer.kind)(x, weight, bias, **self.geometry)
+
+    def _finish(self, y: Tensor) -> Tensor:
+        y = y if self.affine is None else self.affine(y)
+        return y if self.batchnorm is None else self.batchnorm(y)
+
+    def _coefficients(self) -> tuple[Tensor, Tensor]:
+        """The gain and shift of each channel, in float64, that follow the call and can be folded."""
+        count = self.weight.shape[0]
+        if self.layer.kind in ops.TRANSPOSED:
+            count = self.weight.shape[1] * self.geometry["groups"]
+        gain = torch.ones(count, dtype=torch.float64, device=self.weight.device)
+        shift = torch.zeros_like(gain)
+        for step in (self.affine, self.batchnorm if self._foldable else None):
+            if step is not None:
+                next_gain, next_shift = step.coefficients()
+                gain, shift = gain * next_gain, shift * next_gain + next_shift
+        return gain, shift
 
     def _spread(self, gain: Tensor) -> Tensor:
         """One value per output channel, shaped to multiply the weight."""
@@ -90,7 +106,7 @@ class Block(nn.Module):
             return None
         weight = self.weight.detach()
         if self._folded is not None:
-            gain = self._spread(self._folded[0])
+            gain = self._spread(self._folded)
             weight = torch.where(gain == 0, weight, weight / gain).to(weight.dtype)
         return holding(self.layer.grid, weight)
 
@@ -98,18 +114,15 @@ class Block(nn.Module):
 def folded(block: Block) -> Block:
     """A block with its per-channel steps in its weight and bias. It shares what is unchanged."""
     norm = block.batchnorm if block._foldable else None
-    steps = [step.coefficients() for step in (block.affine, norm) if step is not None]
-    if not steps:
+    if norm is None and block.affine is None:
         return block
-    gain, shift = steps[0]
-    for next_gain, next_shift in steps[1:]:
-        gain, shift = gain * next_gain, shift * next_gain + next_shift
+    gain, shift = block._coefficients()
     weight = (block.weight.detach().double() * block._spread(gain)).to(block.weight.dtype)
     bias = shift if block.bias is None else block.bias.detach().double() * gain + shift
     kept = None if block._foldable else block.batchnorm
     pad = copy.deepcopy(block.pad)
     result = Block(block.layer, weight, bias.to(weight.dtype), block.geometry, pad, None, kept)
     result._foldable, result._example = block._foldable, block._example
-    result._folded = gain.cpu(), shift.cpu()
+    result._folded, result._normed = gain.cpu(), block._normed
     result._rank = weight.dim() if isinstance(norm, FrozenBatchNorm) else None
     return result

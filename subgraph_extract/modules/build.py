@@ -33,7 +33,7 @@ def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
     block = Block(layer, _plain(weight), bias, given, padding_of(match))
     block.affine = _affine(match.steps, match.node, weight)
     if match.norm and batchnorm != "omitted":
-        block.batchnorm = _norm(match, weight)
+        block.batchnorm, block._normed = _norm(match, weight), True
     block._foldable, block._example = not match.unfoldable, match.tape.example
     return (folded(block) if batchnorm == "folded" else block).eval()
 

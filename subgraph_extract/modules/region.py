@@ -72,9 +72,7 @@ class Region(nn.Module):
 
     def _compute(self, node: Node, values: dict[int, Any], like: Tensor) -> Any:
         if node.index in self._held:
-            held: Any = self
-            for name in self._held[node.index]:
-                held = getattr(held, name)
+            held = self._look_up(node)
             if node.kind == "module":
                 return step(node, values, held)
             return held.clone() if node.base in self._written else held
@@ -86,6 +84,30 @@ class Region(nn.Module):
             with torch.no_grad():
                 return step(node, values)
         return step(node, values)
+
+    def _look_up(self, node: Node) -> Any:
+        held = self
+        for name in self._held[node.index]:
+            held = getattr(held, name)
+        return held
+
+    def _takes_any_size(self) -> bool:
+        return not any(self._sizes) and not any(node.kind == "guard" for node in self._nodes)
+
+    def _tests_batch(self) -> bool:
+        guards = [node for node in self._nodes if node.kind == "guard"]
+        found = ancestors(guards, lambda node: node.depends is Depends.DATA)
+        return any(node.kind == "size" and node.args[1:] in ((), (0,)) for node in found)
+
+    def _thaw(self) -> Cut:
+        """The region as a cut, with its tensors back in the nodes. That uses the region up."""
+        for node in self._nodes:
+            if node.kind == "module":
+                node.op = self._look_up(node)
+            elif node.index in self._held:
+                node.value = self._look_up(node).data
+        sizes = dict(zip(self._inputs, self._sizes, strict=True))
+        return Cut(self._inputs, self._outputs, self._nodes, sizes, self._ranked)
 
     def _follow(self, op: Any, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call that names a device or a dtype follow the input's, as after `.to()`."""

@@ -1,0 +1,1 @@
+"""Finding where quantization hurts, and mending it."""

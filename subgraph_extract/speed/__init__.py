@@ -1,0 +1,1 @@
+"""Making blocks fast, and measuring them."""

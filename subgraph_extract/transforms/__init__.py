@@ -1,0 +1,1 @@
+"""Calls that return a changed copy of a whole model."""

@@ -1,0 +1,93 @@
+"""Folds by swapping tensors and modules, so that a model keeps its class and its code."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+
+from torch import nn
+
+from ..extraction import Graph
+from ..frontends.models import named_modules
+from ..graph.node import Call, Node
+from ..matching.layers import Match, constants_of, consumers
+from .refit import Refit, Unfoldable, as_block, check_wiring, give, holds_plainly, refit, remainder
+
+
+class Folder:
+    def __init__(self, model: nn.Module, graph: Graph) -> None:
+        self.tape, self.modules = graph._tape, dict(reversed(list(named_modules(model))))
+        self.swaps: dict[nn.Module, nn.Module] = {}
+        self.calls: dict[str, list[Call]] = defaultdict(list)
+        for call in self.tape.calls.values():
+            self.calls[call.path].append(call)
+        self.pairs: dict[tuple[str, str], list[Match]] = defaultdict(list)
+        for match in graph._matches.values():
+            if match.norm:
+                self.pairs[self._paths(match)].append(match)
+        # A module around which the code branched may be used in other ways on other inputs.
+        self.branching = {g.call for g in self.tape.guards if g.args[0].kind != "len"}
+
+    def fold(self, match: Match) -> Refit:
+        owner, norm = (self.modules[path] for path in self._paths(match))
+        self._check_exclusive(match)
+        if norm._forward_hooks or norm._forward_pre_hooks:
+            raise Unfoldable("it has hooks")
+        tensors, call = refit(match), self.tape.calls[match.norm[0].call]
+        rest = self._children(match, call) or remainder(match, call)
+        if holds_plainly(owner, match):
+            give(owner, tensors)
+        else:
+            self.swaps[owner] = as_block(match, self.tape.calls[match.node.call], tensors)
+        self.swaps[norm] = rest
+        return tensors
+
+    def finish(self) -> None:
+        for parent in self.modules.values():
+            for name, child in parent._modules.items():
+                parent._modules[name] = self.swaps.get(child, child)  # type: ignore[arg-type]
+
+    def _paths(self, match: Match) -> tuple[str, str]:
+        """The modules that hold the layer's weight and the batch norm."""
+        call = self.tape.calls[match.node.call]
+        borrowed = match.weight.kind == "constant" and not call.builtin
+        owner = match.weight.name.rpartition(".")[0] if borrowed else call.path
+        return owner if owner in self.modules else call.path, self.tape.calls[match.norm[0].call].path
+
+    def _check_exclusive(self, match: Match) -> None:
+        """The layer and the batch norm must only ever be used together."""
+        owner, norm = self._paths(match)
+        group = self.pairs[owner, norm]
+        if len(self.calls[norm]) > len(group):
+            raise Unfoldable("it is also used after something else")
+        nodes = {node for member in group for node in (member.node, *member.norm)}
+        held = [n for node in nodes for n in node.inputs if not n.depends and n.shape is not None]
+        for constant in {c for node in held for c in constants_of(node)}:
+            for user in set(consumers(self.tape, constant)) - nodes:
+                if not self._has_own_reference(user, (owner, norm)):
+                    raise Unfoldable(f"{constant.name!r} is also used by {user.name!r}")
+        for member in group:
+            check_wiring(member)
+            for call in self.tape.enclosing(member.node):
+                if call.name in self.branching and member.norm[0] in call:
+                    raise Unfoldable(f"the code of {call.name or 'the model'!r} branches on its input")
+                if member.norm[0] in call:
+                    break
+
+    def _has_own_reference(self, user: Node, paths: tuple[str, str]) -> bool:
+        """Whether a tied tensor is read through another module, which will keep the old one."""
+        call = self.tape.calls[user.call]
+        return call.builtin and call.path not in paths
+
+    def _children(self, match: Match, call: Call) -> nn.Module | None:
+        """The modules that the batch norm's own calls next, if that is all that it does."""
+        children = self.modules[call.path].named_children()
+        runs = {n: c for n, _ in children for c in self.calls[f"{call.path}.{n}"] if c.parent == call.name}
+        value, names = [match.chain[-1]], sorted(runs, key=lambda name: runs[name].start)
+        for name in names:
+            if runs[name].inputs != value:
+                return None
+            value = runs[name].outputs or []
+        if not names or call.outputs != value or call.inputs != [match.norm[0].args[0]]:
+            return None
+        parts = OrderedDict((name, self.modules[call.path].get_submodule(name)) for name in names)
+        return nn.Sequential(parts).eval()

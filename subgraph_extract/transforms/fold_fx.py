@@ -1,0 +1,126 @@
+"""Folds by rewriting an FX graph. Each call of a shared layer gets tensors of its own."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..extraction import Graph
+from ..graph import ops
+from ..graph.node import Call, Depends, Node
+from ..matching.layers import Match
+from .refit import Refit, Unfoldable, as_block, give, holds_plainly, refit, remainder
+
+
+class Folder:
+    def __init__(self, model: fx.GraphModule, graph: Graph) -> None:
+        self.model, self.graph, self.tape = model, model.graph, graph._tape
+        self.origins: dict[int, fx.Node] = {}
+        """The graph's node for each index on the tape."""
+        for node in self.graph.nodes:
+            if isinstance(span := self.tape.aliases.get(node.name), Call):
+                self.origins.update(dict.fromkeys(range(span.start, span.stop), node))
+
+    def fold(self, match: Match) -> Refit:
+        layer, first, last = (self.origins[n.index] for n in (match.node, match.norm[0], match.norm[-1]))
+        if layer is first:
+            raise Unfoldable("it is inside the layer's own module; fold the exported model")
+        tensors = refit(match)
+        rest = remainder(match, self._call(match.norm[0])) if last.op == "call_module" else None
+        if layer.op == "call_module":
+            self._refit_module(layer, match, tensors)
+        else:
+            self._refit_function(layer, match, tensors)
+        if rest is None or isinstance(rest, nn.Identity):
+            self._bypass(first, last)
+        else:
+            last.target = self._store(f"{match.norm[0].call}_rest", rest)
+        return tensors
+
+    def finish(self) -> None:
+        for node in self.graph.find_nodes(op="get_attr"):
+            if not node.users:
+                self.graph.erase_node(node)
+        self.model.delete_all_unused_submodules()
+        self.model.recompile()
+
+    def _call(self, node: Node) -> Call:
+        """The call of the graph's leaf module in which a node ran."""
+        target = self.origins[node.index].target
+        return next(call for call in self.tape.enclosing(node) if call.path == target)
+
+    def _refit_module(self, node: fx.Node, match: Match, tensors: Refit) -> None:
+        path = str(node.target)
+        module = self.model.get_submodule(path)
+        if holds_plainly(module, match):
+            module = give(copy.deepcopy(module), tensors)
+        else:
+            module = as_block(match, self._call(match.node), tensors)
+        others = self.graph.find_nodes(op="call_module") + self.graph.find_nodes(op="get_attr")
+        shared = any(n is not node and f"{n.target}.".startswith(f"{path}.") for n in others)
+        node.target = self._store(path, module, replace=not shared)
+
+    def _refit_function(self, node: fx.Node, match: Match, tensors: Refit) -> None:
+        old, name = node.all_input_nodes, ops.raw_name(node.target)
+        if name in ("addmm", "mm"):
+            node.target, node.args = torch.ops.aten.linear.default, (node.args[-2],)
+        elif name not in ops.LAYERS | {"convolution"} or node.op != "call_function":
+            raise Unfoldable(f"the layer is inside a call of {name}; fold the exported model")
+        args, kwargs = list(node.args), dict(node.kwargs)
+        for position, (key, tensor) in enumerate(tensors._asdict().items(), 1):
+            value = self._attribute(node, f"{match.name.replace('@', '_')}.{key}", tensor, old)
+            if key in kwargs or position > len(args):
+                kwargs[key] = value
+            else:
+                args[position : position + 1] = [value]
+        node.args, node.kwargs = tuple(args), kwargs
+        self._drop_unused(old)
+
+    def _attribute(self, user: fx.Node, path: str, tensor: Tensor, old: list[fx.Node]) -> fx.Node:
+        readers = [n for n in self.graph.find_nodes(op="get_attr") if n.target == path]
+        private = all(reader in old and len(reader.users) <= 1 for reader in readers)
+        path = self._store(path, nn.Parameter(tensor), replace=private)
+        with self.graph.inserting_before(user):
+            node = self.graph.create_node("get_attr", path)
+        if fake_mode := getattr(user.meta.get("val"), "fake_mode", None):
+            node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
+        return node
+
+    def _store(self, path: str, value: Any, replace: bool = False) -> str:
+        """Put a module or a parameter at `path`, or at a free path like it."""
+        owner: nn.Module = self.model
+        *parents, name = path.split(".")
+        for part in parents:
+            if not hasattr(owner, part):
+                owner.add_module(part, nn.Module())
+            owner = getattr(owner, part)
+        while hasattr(owner, name) and not replace:
+            name += "_folded"
+        if hasattr(owner, name):
+            delattr(owner, name)
+        setattr(owner, name, value)
+        return ".".join([*parents, name])
+
+    def _bypass(self, first: fx.Node, last: fx.Node) -> None:
+        source = next(node for node in first.all_input_nodes if self._is_activation(node))
+        several = isinstance(last.meta.get("val"), tuple | list)
+        results = list(last.users) if several else [last]
+        for result in results:
+            result.replace_all_uses_with(source)
+        self._drop_unused(results)
+
+    def _is_activation(self, node: fx.Node) -> bool:
+        span = self.tape.aliases.get(node.name)
+        return isinstance(span, Call) and any(n.depends is Depends.DATA for n in span.outputs or ())
+
+    def _drop_unused(self, nodes: list[fx.Node]) -> None:
+        """FX's own pass would also drop in-place calls, whose results nothing uses."""
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if not node.users and not node._erased and node.op != "placeholder":
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)

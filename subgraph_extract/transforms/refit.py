@@ -1,0 +1,102 @@
+"""What both kinds of whole-model folding share: when it is sound, and the new tensors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..graph import ops
+from ..graph.node import Call, Depends, Node
+from ..graph.program import evaluate
+from ..matching import chain
+from ..matching.layers import Match
+from ..matching.regions import cut
+from ..modules.block import Block
+from ..modules.build import build_block
+from ..modules.region import Region
+
+
+class Unfoldable(Exception):
+    """The reason that a batch norm stays."""
+
+
+class Refit(NamedTuple):
+    """The weight and bias with which a layer and its steps do without the batch norm."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def is_in(self, match: Match) -> bool:
+        found = evaluate([match.weight, match.node.kwargs["bias"]])
+        return found[1] is not None and all(map(torch.equal, self, found))
+
+
+def check_wiring(match: Match) -> None:
+    if match.unfoldable:
+        raise Unfoldable(match.unfoldable.partition(": ")[2])
+    if any(source.depends for source in match.node.inputs[1:] if source.shape is not None):
+        raise Unfoldable("the layer's weight depends on the size of the input")
+    for node in (match.node, *match.chain[:-1]):
+        if len(match.tape.readers(node)) > 1 or node in match.tape.outputs:
+            raise Unfoldable(f"the output of {match.name!r} has a second consumer")
+
+
+def refit(match: Match) -> Refit:
+    """Steps between the layer and the batch norm stay in the model, and are allowed for."""
+    block = build_block(match, "frozen")
+    assert block.batchnorm is not None
+    gain, shift = block.batchnorm.coefficients()
+    if block.affine is not None:
+        slope, offset = block.affine.coefficients()
+        if not slope.all():
+            raise Unfoldable("a step before it multiplies a channel by zero")
+        shift = (gain * offset + shift - offset) / slope
+    bias = shift if block.bias is None else block.bias.double() * gain + shift
+    weight = block.weight.double() * block._spread(gain)
+    return Refit(weight.to(block.weight.dtype), bias.to(block.weight.dtype))
+
+
+def holds_plainly(module: nn.Module, match: Match) -> bool:
+    """Whether the layer's tensors are the module's `weight` and `bias`, with nothing between."""
+    bias = match.node.kwargs["bias"]
+    plain = match.weight.kind == "constant" and (bias is None or bias.kind == "constant")
+    return plain and module._parameters.keys() >= {"weight", "bias"}
+
+
+def give(module: nn.Module, tensors: Refit) -> nn.Module:
+    trainable = module.weight.requires_grad
+    module.weight, module.bias = (nn.Parameter(t, bool(trainable)) for t in tensors)
+    return module
+
+
+def as_block(match: Match, call: Call, tensors: Refit) -> Block:
+    """A block to stand in for a module that computes its weight."""
+    pads = [pad for pad in match.pads if pad in call]
+    alone = Match(match.tape, match.name, match.node, pads, [])
+    if match.tape.boundary(call) != ([alone.input], [match.node]) or not call.name:
+        raise Unfoldable("the layer's weight is computed, in a module that does other work too")
+    block = build_block(alone, "frozen")
+    if isinstance(block.pad, Region) and not block.pad._takes_any_size():
+        raise Unfoldable("the layer's weight is computed, and its padding is fixed to one size")
+    give(block, tensors)
+    return block
+
+
+def remainder(match: Match, call: Call) -> nn.Module:
+    """What the batch norm's module does besides, such as an activation."""
+    tape, last = match.tape, match.chain[-1]
+    inputs, outputs = tape.boundary(call)
+    first: Node | None = chain.activation_of(match.norm[0])
+    while first and first in call and ops.is_identity(first):
+        first = first.args[0]
+    if inputs != [first] or last not in call or len(outputs) != 1 or not call.name:
+        raise Unfoldable("it is not the start of a module of its own; fold the exported model")
+    rest = [node for node in tape.nodes[last.index + 1 : call.stop] if node.depends is Depends.DATA]
+    if not rest:
+        return nn.Identity().eval()
+    region = Region(cut(tape, [last], outputs, last.index + 1, call.stop))
+    if not region._takes_any_size():
+        raise Unfoldable("the rest of its module is fixed to one size")
+    return region
