@@ -51,6 +51,10 @@ class Grid:
         scale, zero = (along(t, self.axis, like).to(dtype) for t in (self.scale, self.zero_point))
         return scale, zero
 
+    def _slack(self, dtype: torch.dtype) -> float:
+        """How many steps from an integer rounding errors can put a value that is on the grid."""
+        return max(1e-3, max(self._eps, torch.finfo(dtype).eps) * (self.qmax - self.qmin))
+
 
 def holding(grid: Grid, weight: Tensor) -> Grid | None:
     """`grid` with the integers of `weight`, or `None` if the weight does not lie on it."""
@@ -61,8 +65,7 @@ def holding(grid: Grid, weight: Tensor) -> Grid | None:
     integers = steps.round()
     under, over = steps.sub_(integers).aminmax()
     low, high = (integers.add_(zero) if zero.any() else integers).aminmax()
-    slack = max(1e-3, max(grid._eps, torch.finfo(weight.dtype).eps) * (grid.qmax - grid.qmin))
-    if not (max(-under, over) <= slack and grid.qmin <= low and high <= grid.qmax):
+    if not (max(-under, over) <= grid._slack(weight.dtype) and grid.qmin <= low and high <= grid.qmax):
         return None
     return dataclasses.replace(grid, _integers=integers.to(storage_type(grid)))
 

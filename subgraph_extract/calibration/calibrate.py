@@ -1,0 +1,170 @@
+"""Mends a quantized model, layer after layer, against its float twin."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..errors import ExtractionError, check_choice, check_names
+from ..extraction import source_of
+from ..frontends.models import clone
+from ..modules.block import Block
+from ..parity import exact_float32
+from ..report import Report
+from . import ranks
+from .data import Transform, batches, tensors_of
+from .mend import Mender
+from .noise import Noise
+from .replay import Cursor
+from .store import Store
+from .twins import Routes, Twins
+from .write_back import write_back
+
+
+class _Batch(NamedTuple):
+    key: str
+    twins: Twins
+    size: int
+    seed: int
+    """From its content, so that results do not depend on which rank gets it."""
+
+
+def calibrate(
+    float_model: Any,
+    quantized_model: Any,
+    data: Any,
+    *,
+    steps: Sequence[str] = ("rounding", "bias"),
+    transform: Transform = None,
+    memory_budget: int = 2**31,
+    progress: bool = True,
+) -> Any:
+    """A copy of the quantized model with better weights and biases, and a `calibration_report`.
+
+    Activations beyond `memory_budget` bytes wait on disk. Under `torch.distributed`, every rank
+    must call this, and each gets the same model.
+    """
+    steps = check_names("steps", steps)
+    for step in steps:
+        check_choice("Each of steps", step, ("rounding", "bias"))
+    exact, quantized = source_of(float_model), source_of(quantized_model)
+    with torch.inference_mode(False), torch.no_grad(), exact_float32(), Store(memory_budget) as store:
+        run = _Run(Routes(exact, quantized), store)
+        run.load(batches(exact, data, transform))
+        names = tqdm(run.names(), "Calibrating", unit="layer", disable=not progress or ranks.rank() > 0)
+        rows = [run.mend(name, steps) for name in names]
+        before, after = run.judge()
+        if kept := after >= before:
+            result = run.written(_copy(quantized_model, quantized))
+        else:
+            undone = {"steps": "none", "changed": 0.0, "note": "undone: the model's output got worse"}
+            rows = [row | undone for row in rows]
+            result = _copy(quantized_model, quantized)
+    skipped = next(iter(run.examples)).skipped
+    summary = {"output_sqnr_before": before, "output_sqnr_after": after if kept else before}
+    vars(result)["calibration_report"] = Report(rows, skipped, **summary)
+    return result
+
+
+def _copy(model: Any, module: nn.Module) -> Any:
+    return copy.deepcopy(model) if isinstance(model, torch.export.ExportedProgram) else clone(module)
+
+
+class _Run:
+    """All the batches go through both models together, and wait at each layer."""
+
+    def __init__(self, routes: Routes, store: Store) -> None:
+        self.routes, self.store = routes, store
+        self.batches: list[_Batch] = []
+        self.examples: dict[Twins, Any] = {}
+        self.blocks: dict[str, Block] = {}
+        self.samples = 0
+
+    def load(self, data: Iterator[Any]) -> None:
+        """Ranks that all start with the same batch have the same data, and divide it."""
+        problem, same = None, None
+        try:
+            for number, inputs in enumerate(data):
+                first = tensors_of(inputs)[0]
+                seed = zlib.crc32(first.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                if same is None:
+                    same = len(set(ranks.gather(seed))) == 1
+                mine = not same or number % ranks.size() == ranks.rank()
+                if mine or not number:
+                    self.examples.setdefault(twins := self.routes(inputs), inputs)
+                if mine:
+                    self._admit(_Batch(str(number), twins, len(first) if first.dim() else 1, seed), inputs)
+        except ExtractionError as error:
+            problem = error
+        if same is None:
+            ranks.gather(None)
+        # Every rank must hear of a problem, or the others would wait for ever.
+        reports = ranks.gather((problem and str(problem), sum(batch.size for batch in self.batches)))
+        if message := next((message for message, _ in reports if message), None):
+            raise problem or ExtractionError(f"On another rank: {message}")
+        self.samples = sum(count for _, count in reports)
+
+    def names(self) -> list[str]:
+        pairs = {name: pair for twins in self.examples for name, pair in twins.pairs.items()}
+        swapped = any(p.exact.layer.grid and not p.quantized.layer.grid for p in pairs.values())
+        if swapped or not any(pair.is_quantized() for pair in pairs.values()):
+            raise ExtractionError(
+                "Nothing is quantized in the second model. Pass the float model first, then the "
+                "one that nncf.quantize or convert_pt2e returned."
+            )
+        lists = ranks.gather(list(pairs))
+        return [name for name in lists[0] if all(name in others for others in lists)]
+
+    def mend(self, name: str, steps: Sequence[str]) -> dict[str, Any]:
+        routes = [twins for twins in self.examples if name in twins.pairs]
+        mender = Mender(routes[0].pairs[name], steps, self.samples)
+        for batch, exact, quantized in self._waiting():
+            if pair := batch.twins.pairs.get(name):
+                y = batch.twins.exact.output(exact, pair.exact.node)
+                x = batch.twins.quantized.input(quantized, pair.quantized.node)
+                if x is not None and y is not None and y.numel():
+                    mender.add(x, y, batch.seed, batch.size)
+        block, row = mender.solve()
+        if block is not None:
+            self.blocks[name] = block
+            for twins in routes:
+                edited = {"weight": block.weight, "bias": block.bias}
+                twins.quantized.edited[twins.pairs[name].quantized.node] = edited
+        return row
+
+    def judge(self) -> tuple[float, float]:
+        """The SQNR of the model's outputs, as it came and as it is now."""
+        before, after = Noise(), Noise()
+        for batch, exact, quantized in self._waiting():
+            expected, replay = batch.twins.exact.finish(exact), batch.twins.quantized
+            after.add_all(replay.finish(quantized), expected)
+            edited, replay.edited = replay.edited, {}
+            before.add_all(replay.finish(Cursor(self.store.take(f"{batch.key}.input"))), expected)
+            replay.edited = edited
+        parts = ranks.gather((before.signal, before.noise, after.noise))
+        signal, *noises = map(sum, zip(*parts, strict=True))
+        return Noise(signal, noises[0]).sqnr, Noise(signal, noises[1]).sqnr
+
+    def written(self, model: Any) -> Any:
+        left = dict(self.blocks)
+        for twins, inputs in self.examples.items():
+            blocks = {name: left.pop(name) for name in twins.pairs if name in left}
+            write_back(model, blocks, example_inputs=inputs)
+        return model
+
+    def _admit(self, batch: _Batch, inputs: Any) -> None:
+        self.batches.append(batch)
+        self.store.put(batch.key, [vars(cursor) for cursor in batch.twins.start(inputs)])
+        self.store.put(f"{batch.key}.input", batch.twins.start(inputs)[1].values)
+
+    def _waiting(self) -> Iterator[tuple[_Batch, Cursor, Cursor]]:
+        for batch in self.batches:
+            exact, quantized = (Cursor(**state) for state in self.store.take(batch.key))
+            yield batch, exact, quantized
+            self.store.put(batch.key, [vars(exact), vars(quantized)])

@@ -1,0 +1,141 @@
+"""Plans the changes to a model's tensors that make one of its layers compute what a block does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..errors import ExtractionError, quoted
+from ..graph.grid import holding
+from ..graph.node import Node
+from ..graph.program import evaluate
+from ..matching import chain
+from ..matching.layers import Match, constants_of, consumers
+from ..modules.block import Block
+from ..modules.build import build_block
+from .invert import Edits, invert
+
+
+def plan(match: Match, block: Block) -> Edits:
+    """Nothing when the layer already computes it. An error when no stored values would."""
+    source = build_block(match, "frozen")
+    weight, shift = _wanted(source, block)
+    edits = {} if _same_weight(source, source.weight, weight) else _weight_edits(match, source, weight)
+    return edits if shift is None else edits | _shift_edits(match, source, shift)
+
+
+def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
+    """Each edited tensor, with each call outside the layer that uses it."""
+    for constant in edits:
+        for user in consumers(match.tape, constant):
+            if user is not match.node and user not in match.chain:
+                yield constant, user
+
+
+def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None]:
+    """The source's new weight, and what its output must gain in each channel, if anything."""
+    name = source.layer.name
+    if (block.layer.kind, block.weight.shape, block.geometry) != (source.layer.kind, source.weight.shape, source.geometry):
+        raise ExtractionError(f"The block for {name!r} has another shape or kind than that layer.")
+    if not all(tensor.isfinite().all() for tensor in block.state_dict().values()):
+        raise ExtractionError(f"The block for {name!r} holds NaN or infinity.")
+    if not source._foldable and block.batchnorm is not None and source.batchnorm is not None:
+        ours, theirs = (b.coefficients() for b in (source.batchnorm, block.batchnorm))
+        if not all(torch.allclose(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True)):
+            raise ExtractionError(f"The batch norm of {name!r} was edited. Edit its weight and bias.")
+    gain, shift = source._coefficients()
+    device = gain.device
+    new_gain, new_shift = (tensor.to(device) for tensor in block._coefficients())
+    # The steps that the block left out still follow it in the source.
+    skipped = [source.affine] if block.affine is None and block._folded is None else []
+    skipped += [source.batchnorm] if source._foldable and not block._normed else []
+    for step in filter(None, skipped):
+        step_gain, step_shift = step.coefficients()
+        new_gain, new_shift = new_gain * step_gain, new_shift * step_gain + step_shift
+    weight = block.weight.detach().to(device).double() * source._spread(new_gain)
+    dead = source._spread(gain == 0)
+    if (dead & (weight != 0)).any():
+        raise ExtractionError(
+            f"The batch norm of {name!r} multiplies a channel by zero, so no weight can have an "
+            "effect there. Keep that channel's folded weights at zero."
+        )
+    weight = torch.where(dead, source.weight, weight / source._spread(gain)).to(source.weight.dtype)
+    terms = [0 * gain if b.bias is None else b.bias.detach().to(device) * g for b, g in ((source, gain), (block, new_gain))]
+    change = terms[1] + new_shift - terms[0] - shift
+    noise = 8 * torch.finfo(weight.dtype).eps * (terms[0].abs() + shift.abs() + _hidden_size(source))
+    return weight, change if (change.abs() > noise).any() else None
+
+
+def _hidden_size(source: Block) -> Tensor | float:
+    """The size of the terms that cancel inside a batch norm's shift, and so of its rounding."""
+    beta = getattr(source.batchnorm, "bias", None)
+    return 0.0 if beta is None or not source._foldable else beta.abs()
+
+
+def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
+    slack = 4 * torch.finfo(wanted.dtype).eps
+    if torch.allclose(actual, wanted, rtol=slack, atol=slack * float(wanted.abs().max())):
+        return True
+    grid = source.layer.grid
+    first, second = (grid and holding(grid, weight) for weight in (actual, wanted))
+    return bool(first and second and torch.equal(first.integers(), second.integers()))
+
+
+def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
+    if source.layer.grid and not holding(source.layer.grid, weight):
+        raise ExtractionError(
+            f"The weight of {match.name!r} is off its quantizer's grid, so the model would compute "
+            "something else. Round it first: block.weight.copy_(block.layer.grid.snap(block.weight))"
+            ", on a block that is not folded."
+        )
+    edits = invert(match.weight, weight)
+    if not _are_named(match, edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
+        stored = quoted(constant.name for constant in constants_of(match.weight)[:3])
+        raise ExtractionError(
+            f"The weight of {match.name!r} is computed from {stored or 'no stored tensor'}, in a "
+            "way that cannot give these values. Keep pruned weights at zero, turn observers off, "
+            "or remove the parametrization."
+        )
+    return edits
+
+
+def _shift_edits(match: Match, source: Block, change: Tensor) -> Edits:
+    found: list[Edits] = []
+    for node, effect in _offsets(match, source):
+        old = evaluate(node)
+        if old.numel() == change.numel() and not ((effect == 0) & (change != 0)).any():
+            new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
+            edits = invert(node, new)
+            slack = 4 * torch.finfo(new.dtype).eps
+            close = torch.allclose(evaluate(node, edits), new, slack, slack * float(new.abs().max()))
+            if close and _are_named(match, edits) and not edits.keys() & constants_of(match.weight):
+                found.append(edits)
+    if not found:
+        raise ExtractionError(
+            f"{match.name!r} has no bias or batch norm that can take a shift, and adding one would "
+            "change the model's state_dict. Build the model with bias=True there."
+        )
+    return next((edits for edits in found if not any(sharers(match, edits))), found[0])
+
+
+def _offsets(match: Match, source: Block) -> Iterator[tuple[Node, Tensor]]:
+    """The constants that are added to the channels, each with its effect on the output."""
+    gain, _ = source._coefficients()
+    if match.node.kwargs["bias"] is not None:
+        yield match.node.kwargs["bias"], gain
+    steps = match.chain if source._foldable else match.steps
+    for position, step in enumerate(steps):
+        if chain.is_batch_norm(step) and source.batchnorm is not None:
+            if step.kwargs["bias"] is not None:
+                yield step.kwargs["bias"], torch.ones_like(gain)
+            yield step.kwargs["running_mean"], -source.batchnorm.coefficients()[0]
+        elif step.kind in ("add", "sub") and isinstance(operand := chain.operand(step), Node):
+            before = chain.coefficients(steps[:position], match.node)[0].to(gain.device)
+            yield operand, (gain / before).nan_to_num() * (1 if step.kind == "add" else -1)
+
+
+def _are_named(match: Match, edits: Edits) -> bool:
+    """Whether the tensors are attributes of modules. Others have a node's name."""
+    return bool(edits) and not any("/constant/" in constant.name for constant in edits)

@@ -1,0 +1,57 @@
+"""Keeps each batch's activations between layers: in memory up to a budget, then on disk."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ..errors import ExtractionError
+from ..frontends.inputs import map_tensors
+
+
+class Store:
+    def __init__(self, budget: int) -> None:
+        self._free = budget
+        self._held: dict[str, tuple[Any, int]] = {}
+        self._folder = tempfile.TemporaryDirectory(prefix="subgraph-extract-")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held.clear()
+        self._folder.cleanup()
+
+    def put(self, key: str, value: Any) -> None:
+        sizes: dict[int, int] = {}
+
+        def measure(tensor: Tensor) -> Tensor:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        map_tensors(value, measure)
+        if (size := sum(sizes.values())) <= self._free:
+            self._held[key] = value, size
+            self._free -= size
+            return
+        try:
+            torch.save(value, Path(self._folder.name, key))
+        except (OSError, RuntimeError) as error:
+            raise ExtractionError(
+                f"Activations do not fit in {tempfile.gettempdir()}: {error}. Point TMPDIR at a "
+                "larger disk, raise memory_budget, or pass less data."
+            ) from error
+
+    def take(self, key: str) -> Any:
+        if key in self._held:
+            value, size = self._held.pop(key)
+            self._free += size
+            return value
+        path = Path(self._folder.name, key)
+        value = torch.load(path, weights_only=False)  # Our own file, in a private folder.
+        path.unlink()
+        return value

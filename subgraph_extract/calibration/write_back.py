@@ -1,0 +1,106 @@
+"""Stores edited blocks in their source: the one call that changes a model."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..errors import ExtractionError, suggest
+from ..extraction import Graph, source_of, view
+from ..frontends.fx_graph import is_exported
+from ..frontends.inputs import sample
+from ..frontends.models import device_of, named_modules, unwrap
+from ..modules.block import Block
+from .edits import plan, sharers
+from .invert import Edits
+
+
+def write_back(
+    model: Any, blocks: Mapping[str, Block] | Iterable[Block], *, example_inputs: Any = None
+) -> None:
+    """Make the model's layers compute what these blocks do, or raise and change nothing.
+
+    The model is run on noise of the shapes that it was traced with. Pass `example_inputs` if it
+    needs real ones, to take a branch for instance.
+    """
+    named = _by_name(blocks)
+    if not named:
+        return
+    target = model if isinstance(model, torch.export.ExportedProgram) else source_of(model)
+    inputs = _stand_in_inputs(source_of(model), named) if example_inputs is None else example_inputs
+    edits = _plan_all(view(target, inputs), named)
+    with contextlib.ExitStack() as undo:
+        for constant, value in edits.items():
+            _store(target, constant.name, value, undo)
+        after = view(target, inputs)
+        for name, block in named.items():
+            if name not in after._matches or plan(after._matches[name], block):
+                raise ExtractionError(
+                    f"After writing, {name!r} did not compute what its block does, so nothing was "
+                    "kept. If it shares a tensor with another layer, give both the same edit."
+                )
+        undo.pop_all()
+
+
+def _by_name(blocks: Any) -> dict[str, Block]:
+    listed = isinstance(blocks, Iterable) and not isinstance(blocks, Mapping)
+    if listed and all(isinstance(block, Block) for block in (blocks := list(blocks))):
+        return {block.layer.name: block for block in blocks}
+    if isinstance(blocks, Mapping) and all(isinstance(block, Block) for block in blocks.values()):
+        return dict(blocks)
+    raise ExtractionError(
+        "blocks must be a dict of Blocks by layer name, as extract_layers returns, or a list of "
+        "Blocks. A region cannot be written back: edit its layers' blocks."
+    )
+
+
+def _stand_in_inputs(model: nn.Module, blocks: dict[str, Block]) -> Any:
+    specs = next((block._example for block in blocks.values() if block._example), None)
+    if specs is None or (isinstance(inner := unwrap(model), fx.GraphModule) and is_exported(inner)):
+        return None
+    args, kwargs = sample(specs, device_of(model))
+    return kwargs or args
+
+
+def _plan_all(graph: Graph, blocks: dict[str, Block]) -> Edits:
+    plans = {}
+    for name, block in blocks.items():
+        if name not in graph._matches:
+            raise ExtractionError(
+                f"No layer {name!r} runs in this model. {suggest(name, graph._matches)} If it is "
+                "in a branch, pass example_inputs that take it."
+            )
+        plans[graph._matches[name]] = plan(graph._matches[name], block)
+    agreeing = {node: edits for match, edits in plans.items() for node in (match.node, *match.chain)}
+    for match, edits in plans.items():
+        for constant, user in sharers(match, edits):
+            other = agreeing.get(user, {}).get(constant)
+            if other is None or not torch.equal(other, edits[constant]):
+                raise ExtractionError(
+                    f"{match.name!r} shares {constant.name!r} with {user.call or user.name!r}, "
+                    "which would change too. Give both the same edit, or untie them."
+                )
+    return {constant: value for edits in plans.values() for constant, value in edits.items()}
+
+
+def _store(model: Any, path: str, value: Tensor, undo: contextlib.ExitStack) -> None:
+    """An exported model shares memory with the one it came from, so there tensors are replaced."""
+    if isinstance(model, torch.export.ExportedProgram):
+        name, holders = path, [model.state_dict, model.constants]
+    else:
+        parent, _, name = path.rpartition(".")
+        owner = next(m for at, m in reversed(list(named_modules(model))) if at == parent)
+        holders = [owner._parameters, owner._buffers, vars(owner)]
+    holder = next(holder for holder in holders if name in holder)
+    old = holder[name]
+    if isinstance(model, nn.Module) and not (isinstance(model, fx.GraphModule) and is_exported(model)):
+        undo.callback(old.data.copy_, old.data.clone())
+        old.data.copy_(value)
+    else:
+        undo.callback(holder.__setitem__, name, old)
+        is_parameter = isinstance(old, nn.Parameter)
+        holder[name] = nn.Parameter(value, old.requires_grad) if is_parameter else value
