@@ -14,7 +14,7 @@ import subgraph_extract as se
 from .helpers import LAYERS, Net, Small, images, nncf_graph, nncf_quantized, pt2e, unchanged
 
 
-def check(model, x, bits, names=None, example=True):
+def check(model, x, bits, names=None, example=True, dequantized=torch.float32):
     """Every mode verifies, and each grid has these bits and gives back its block's weight."""
     with unchanged(model):
         for mode in ("frozen", "folded", "omitted"):
@@ -27,7 +27,8 @@ def check(model, x, bits, names=None, example=True):
     assert {grid.bits for grid in grids.values()} == bits
     for name, grid in grids.items():
         scale, zero = grid.broadcast(blocks[name].weight)
-        torch.testing.assert_close((grid.integers() - zero) * scale, blocks[name].weight.data)
+        weight = ((grid.integers() - zero) * scale).to(dequantized).float()
+        torch.testing.assert_close(weight, blocks[name].weight.data)
     return blocks
 
 
@@ -56,12 +57,15 @@ def test_nncf_fx_back_end():
         ({"mode": nncf.CompressWeightsMode.INT8_ASYM}, {8}),
         ({"mode": nncf.CompressWeightsMode.INT8_SYM}, {8}),
         ({"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 4, "all_layers": True}, {8}),
+        ({"mode": nncf.CompressWeightsMode.INT4_SYM, "group_size": -1, "all_layers": True}, {4, 8}),
     ],
 )
 def test_nncf_compress_weights(options, bits):
     x = images()
-    model = nncf.compress_weights(Small(), dataset=nncf.Dataset([x]), **options)
-    check(model, x, bits, LAYERS)
+    model = Small()
+    model.fc = nn.Linear(8, 6)  # NNCF packs 4-bit integers in pairs.
+    model = nncf.compress_weights(model, dataset=nncf.Dataset([x]), **options)
+    check(model, x, bits, LAYERS, dequantized=torch.float16)  # The type of its scales.
     assert se.verify(se.trace(model, nncf_graph=nncf_graph(model, x)), x).ok
 
 

@@ -47,9 +47,8 @@ def write_back(
 
 
 def _by_name(blocks: Any) -> dict[str, Block]:
-    listed = isinstance(blocks, Iterable) and not isinstance(blocks, Mapping)
-    if listed and all(isinstance(block, Block) for block in (blocks := list(blocks))):
-        return {block.layer.name: block for block in blocks}
+    if isinstance(blocks, Iterable) and not isinstance(blocks, Mapping):
+        blocks = {block.layer.name if isinstance(block, Block) else "": block for block in blocks}
     if isinstance(blocks, Mapping) and all(isinstance(block, Block) for block in blocks.values()):
         return dict(blocks)
     raise ExtractionError(

@@ -94,7 +94,8 @@ def _observing(node: Node) -> Grid | None:
     if given["observer_on"]:  # It uses the parameters that it has just written.
         for key in ("scale", "zero_point"):
             pair = node.kwargs[key], node
-            given[key] = evaluate(Node(node.index + 1, key, "after", after, pair, inputs=pair))
+            written = Node(node.index + 1, key, "after", after, pair, inputs=pair)
+            given[key] = evaluate(written, {node.args[0]: evaluate(node.args[0])})
     limits = given["quant_min"], given["quant_max"]
     axis = _axis(given["ch_axis"], node) if given["per_row_fake_quant"] else None
     return _listed(given["scale"], given["zero_point"], *limits, axis)
@@ -129,6 +130,10 @@ _READERS: dict[str, Callable[[Node], Grid | None]] = {
 
 def _arithmetic_grid(node: Node, weight: Tensor) -> Grid | None:
     """Recognise `(integers - zero_point) * scale`, written out in any toolkit's own code."""
+    if node.kind in ("add", "sub") and len(node.args) == 2:  # NNCF's FX back end subtracts zeros.
+        node, offset = _larger_first(node)
+        if not isinstance(node, Node) or torch.as_tensor(evaluate(offset)).any():
+            return None
     if node.kind not in ("mul", "div") or len(node.args) != 2:
         return None
     steps, scale = _larger_first(node)

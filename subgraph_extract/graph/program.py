@@ -62,13 +62,15 @@ def last_uses(nodes: Sequence[Node], kept: Sequence[Node]) -> dict[int, list[int
 def evaluate(target: Any, replaced: Mapping[Node, Tensor] | None = None) -> Any:
     """The value of an argument that does not depend on the inputs' data.
 
-    With `replaced`, the value that it would have if those constants were changed.
+    With `replaced`, the value that it would have if those nodes had these values.
     """
     if not isinstance(target, Node):
         return map_leaves(target, lambda x: evaluate(x, replaced) if isinstance(x, Node) else x)
 
     def known(node: Node) -> bool:
-        return node.value is not None and (not replaced or node.kind in ("constant", "size"))
+        if replaced:
+            return node in replaced or (node.value is not None and node.kind in ("constant", "size"))
+        return node.value is not None
 
     if known(target) and not replaced:
         return target.value
