@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .errors import ExtractionError
 from .extraction import extract_model

@@ -19,11 +19,7 @@ def capture_program(
 ) -> torch.export.ExportedProgram:
     """With `stand_in`, that is exported instead: a form of the module that need not run."""
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module), copy=True))
-    if (error := _failure(module, inputs)) is not None:
-        raise ExtractionError(
-            f"The module raised {type(error).__name__} on its example inputs: {error}\n"
-            "Pass the tensors that enter it, not those of the whole model."
-        ) from error
+    check_runs(module, inputs)
     regions = [part for part in module.modules() if isinstance(part, Region)]
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
     batched = [isinstance(x, Tensor) and x.dim() > 1 and x.shape[:1] == batch for x in inputs]
@@ -43,6 +39,14 @@ def capture_program(
         raise ExtractionError(
             f"torch.export cannot capture this module: {str(error).strip().splitlines()[0]}\n"
             "Export a region without that call."
+        ) from error
+
+
+def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if (error := _failure(module, inputs)) is not None:
+        raise ExtractionError(
+            f"The module raised {type(error).__name__} on its example inputs: {error}\n"
+            "Pass the tensors that enter it, not those of the whole model."
         ) from error
 
 
