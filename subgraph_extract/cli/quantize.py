@@ -10,7 +10,7 @@ from ..errors import ExtractionError
 from ..frontends.models import clone
 
 
-def quantize(model: nn.Module, batches: list[Any], scheme: str, corrected: bool = False) -> nn.Module:
+def quantize(model: nn.Module, batches: Any, scheme: str, corrected: bool = False) -> nn.Module:
     """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters

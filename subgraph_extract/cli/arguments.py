@@ -1,0 +1,155 @@
+"""The flags, and how they combine with a config file."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import ExtractionError, suggest
+from .config import SECTIONS, read_config
+
+MAX_ELEMENTS = 2**28
+
+_COMMANDS = {
+    "list": ("Show the layers.", "timm:resnet18 --pretrained"),
+    "extract": (
+        "Write blocks as standalone files.",
+        "model.pt2 --layers 'layer1.*' --batchnorm folded --format onnx --output blocks",
+    ),
+    "verify": ("Check each block against the model.", "net.py:build --checkpoint best.pt --input-shape 1x3x64x64"),
+    "compare": (
+        "Measure each layer's quantization error.",
+        "timm:resnet18 --pretrained --quantize w4a8 --data images --html errors.html",
+    ),
+    "calibrate": (
+        "Mend a quantized model's weights and biases.",
+        "timm:resnet18 --pretrained --quantize w4a8 --data images --output calibrated.pt",
+    ),
+    "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ExtractionError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser, commands = _parsers()
+    options = parser.parse_args(argv)
+    options.sections = {}
+    if options.config is not None:
+        config, command = read_config(options.config), commands[options.command]
+        known = {a.dest: a for each in commands.values() for a in each._actions}
+        known = {key: action for key, action in known.items() if key not in ("help", "config")}
+        defaults = {}
+        for key, value in config.items():
+            if key in SECTIONS:
+                options.sections[key] = value
+            elif key not in known:
+                raise ExtractionError(f"Unknown key {key!r} in {options.config}. {suggest(key, [*known, *SECTIONS])}")
+            elif value is not None:
+                defaults[key] = _converted(known[key], value)
+        command.set_defaults(**defaults, sections=options.sections)
+        options = parser.parse_args(argv)
+    if options.model is None and "model" not in options.sections:
+        raise ExtractionError("Name a MODEL, such as timm:resnet18, or give one in --config.")
+    if options.command in ("extract", "calibrate") and options.output is None:
+        raise ExtractionError(f"{options.command} needs --output.")
+    return options
+
+
+def shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[0-9]{1,10}([x,][0-9]{1,10}){0,7}", cleaned := re.sub(r"[][()\s]", "", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a shape like 1x3x224x224")
+    sizes = tuple(map(int, re.split("[x,]", cleaned)))
+    if not 0 < math.prod(sizes) <= MAX_ELEMENTS:
+        raise argparse.ArgumentTypeError(f"the shape {text} must have from 1 to {MAX_ELEMENTS:,} elements")
+    return sizes
+
+
+def count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text) or not int(text):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a positive whole number")
+    return int(text)
+
+
+def _converted(action: argparse.Action, value: Any) -> Any:
+    """A config's value, checked as the flag's would be."""
+    try:
+        if action.nargs == 0:
+            if not isinstance(value, bool):
+                raise argparse.ArgumentTypeError("it must be true or false")
+            return value
+        several = action.nargs == "+"
+        items = value if several and isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in items) and action.type is not shape:
+            raise argparse.ArgumentTypeError("it must be a plain value")
+        items = [(action.type or str)(str(item)) for item in items]  # type: ignore[operator]
+        if action.choices and any(item not in action.choices for item in items):
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(action.choices)}")
+        return items if several else items[0]
+    except (argparse.ArgumentTypeError, ValueError) as error:
+        raise ExtractionError(f"Bad value for {action.dest!r} in the config: {error}.") from error
+
+
+def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
+    examples = {name: f"  subgraph-extract {name} {line}" for name, (_, line) in _COMMANDS.items()}
+    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = _Parser(
+        prog="subgraph-extract",
+        description="Cut layers out of PyTorch models, prove them equal, and calibrate them.",
+        epilog="\n".join(["examples:", *examples.values(), "\nExit status: 0 success, 1 parity failure, 2 bad input."]),
+        **style,
+    )
+    choice = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands: dict[str, argparse.ArgumentParser] = {}
+    for name, (summary, _) in _COMMANDS.items():
+        commands[name] = choice.add_parser(name, help=summary, description=summary, epilog=f"example:\n{examples[name]}", **style)
+        _add_common(commands[name])
+        _add_own(name, commands[name])
+    return parser, commands
+
+
+def _add_common(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="timm:NAME, torchvision:NAME, package.module:factory, file.py:factory or a .pt2 file")
+    add("--config", type=Path, metavar="FILE", help="YAML or JSON; flags override it; it imports the code that it names")
+    add("--json", action="store_true", help="print only the report, as JSON")
+    add("--device", default="cpu", help="cpu (default), cuda, cuda:1, 0 or auto")
+    add = parser.add_argument_group("weights").add_argument
+    add("--pretrained", action=argparse.BooleanOptionalAction, help="download timm's or torchvision's weights")
+    add("--checkpoint", type=Path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint")
+    add("--checkpoint-key", metavar="KEY", help="the entry that holds the weights, such as ema")
+    add("--allow-pickle", action="store_true", help="load a pickled model, which runs code from the file")
+    add("--quantize", choices=["int8", "w4a8"], help="quantize with NNCF first")
+    add = parser.add_argument_group("inputs").add_argument
+    add("--input-shape", type=shape, metavar="SHAPE", help="such as 1x3x224x224; by default, what the model or the data knows")
+    add("--data", type=Path, metavar="PATH", help="a folder of images, or a file of tensors")
+    add("--samples", type=count, metavar="N", help="use at most this many, spread over the data (default 128)")
+    add("--batch-size", type=count, metavar="N", help="default 8")
+
+
+def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(name).add_argument
+    if name in ("extract", "verify", "profile"):
+        add("--layers", nargs="+", metavar="NAME_OR_GLOB", help="by default, all")
+        add("--batchnorm", choices=["frozen", "folded", "omitted"], default="frozen")
+    if name == "extract":
+        add("--format", choices=["pt2", "onnx"], default="pt2")
+        add("--output", type=Path, metavar="DIR")
+    if name in ("compare", "calibrate"):
+        add("--quantized", type=Path, metavar="FILE", help="an NNCF checkpoint or .pt2 file, in place of --quantize")
+    if name == "compare":
+        add("--sort", metavar="COLUMN", choices=["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"], help="%(choices)s: worst first")
+        add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
+    if name == "calibrate":
+        add("--steps", nargs="+", choices=["rounding", "bias"], default=["rounding", "bias"])
+        add("--memory-budget", type=count, default=2048, metavar="MIB", help="for activations; the rest wait on disk (default 2048)")
+        add("--output", type=Path, metavar="FILE", help="an NNCF checkpoint; .pt2 for a .pt2 model")
+    if name in ("extract", "compare", "calibrate"):
+        add("--overwrite", action="store_true", help="replace files that exist")

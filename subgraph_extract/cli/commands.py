@@ -1,0 +1,124 @@
+"""The commands. Each returns the report to print."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import fnmatch
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from ..calibration import ranks
+from ..calibration.calibrate import calibrate
+from ..calibration.compare import compare
+from ..errors import ExtractionError, suggest
+from ..extraction import view
+from ..frontends.inputs import Spec
+from ..modules.block import Block
+from ..modules.build import build_block
+from ..parity import verify
+from ..report import Report
+from ..speed.profile import profile
+from . import outputs
+from .checkpoints import write_checkpoint
+from .job import Job
+
+
+def run(options: argparse.Namespace) -> Report | None:
+    """Under `torchrun`, all ranks calibrate, and the first does everything else alone."""
+    job, first = Job(options), os.environ.get("RANK", "0") == "0" or not _launched()
+    if options.command == "calibrate":
+        with _process_group(job.device):
+            report = _calibrate(job)
+        return report if first else None
+    commands = {"list": _list, "extract": _extract, "verify": _verify, "compare": _compare, "profile": _profile}
+    return commands[options.command](job) if first else None
+
+
+def _list(job: Job) -> Report:
+    return view(job.subject, job.example)._report()
+
+
+def _extract(job: Job) -> Report:
+    options = job.options
+    outputs.check_free(options.output / outputs.MANIFEST, options.overwrite)
+    blocks, skipped = _blocks(job)
+    return outputs.write_blocks(blocks, skipped, options)
+
+
+def _verify(job: Job) -> Report:
+    return verify(job.subject, job.example, batchnorm=job.options.batchnorm, blocks=_blocks(job)[0])
+
+
+def _profile(job: Job) -> Report:
+    blocks, skipped = _blocks(job)
+    rows = [
+        profile(block, Spec(block.layer.input_shape or (), block.weight.dtype).sample(job.device))
+        for block in tqdm(blocks.values(), "Timing", unit="block", disable=None)
+    ]
+    return Report(rows, skipped, device=str(job.device), forward_ms=sum(row["forward_ms"] for row in rows))
+
+
+def _compare(job: Job) -> Report:
+    options = job.options
+    if options.html:
+        outputs.check_free(options.html, options.overwrite)
+    report = compare(*job.twins(), tqdm(job.batches, "Comparing", unit="batch", disable=None))
+    if options.sort:
+        report = report.sorted(options.sort, descending=options.sort == "mean_shift")
+    if options.html:
+        options.html.parent.mkdir(parents=True, exist_ok=True)
+        report.save_html(options.html)
+    return report
+
+
+def _calibrate(job: Job) -> Report:
+    options = job.options
+    outputs.check_free(options.output, options.overwrite)
+    exact, quantized = job.twins()
+    exported = isinstance(quantized, torch.fx.GraphModule)
+    if exported != (options.output.suffix == ".pt2"):
+        raise ExtractionError("--output must end in .pt2 when the quantized model is an exported one, and only then.")
+    budget, shown = options.memory_budget * 2**20, os.isatty(2)
+    model = calibrate(exact, quantized, job.batches.share(), steps=options.steps, memory_budget=budget, progress=shown)
+    if ranks.rank() == 0:
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        if exported:
+            outputs.write_program(model, job.example, options.output)
+        else:
+            write_checkpoint(model, options.output)
+    return model.calibration_report
+
+
+def _blocks(job: Job) -> tuple[dict[str, Block], dict[str, str]]:
+    """The blocks that `--layers` picks. A module's path picks the layers inside it."""
+    graph = view(job.subject, job.example)
+    chosen = set() if job.options.layers else set(graph._matches)
+    for pattern in job.options.layers or ():
+        found = [pattern] if pattern in graph._matches else fnmatch.filter(graph._matches, pattern)
+        found = found or [name for name in graph._matches if name.startswith(f"{pattern}.")]
+        if not found:
+            hint = graph.skipped.get(pattern) or suggest(pattern, graph._matches)
+            raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
+        chosen.update(found)
+    matches = (match for name, match in graph._matches.items() if name in chosen)
+    return {match.name: build_block(match, job.options.batchnorm) for match in matches}, graph.skipped
+
+
+def _launched() -> bool:
+    return "MASTER_ADDR" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if _launched() and not dist.is_initialized():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
+        yield

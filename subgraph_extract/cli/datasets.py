@@ -1,0 +1,105 @@
+"""Turns `--data`, or a config's dataset and dataloader, into batches."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from ..calibration import ranks
+from ..errors import ExtractionError, quoted
+from ..frontends.inputs import map_tensors
+from .arguments import MAX_ELEMENTS
+from .checkpoints import read_tensors
+from .config import construct, locate, split
+from .images import MEAN, STD, ImageFolder
+
+_SAMPLES, _BATCH = 128, 8
+_INPUT_KEYS = ("inputs", "input", "images", "x", "data")
+
+
+class Batches:
+    """Can be gone through many times. An item that is (input, label) gives its input."""
+
+    def __init__(
+        self, options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None, device: torch.device
+    ) -> None:
+        self.device, self.limit = device, options.samples or _SAMPLES
+        self.dataset = _dataset(options, model, shape)
+        if hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__"):
+            size = len(self.dataset)
+            if not size:
+                raise ExtractionError("The dataset is empty.")
+            count = min(size, self.limit)
+            self.dataset = Subset(self.dataset, [size * i // count for i in range(count)])
+        kind, self.arguments = split("dataloader", options.sections.get("dataloader", {}), "DataLoader")
+        self.loader = DataLoader if kind == "DataLoader" else locate(kind)
+        self.arguments["batch_size"] = options.batch_size or self.arguments.get("batch_size", _BATCH)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._from(self.dataset)
+
+    def __len__(self) -> int:
+        size = len(self.dataset) if isinstance(self.dataset, Subset) else self.limit
+        return math.ceil(size / (self.arguments["batch_size"] or 1))
+
+    def share(self) -> Iterator[Any]:
+        """This rank's batches. It loads no others, unless there are too few to go round."""
+        if not isinstance(self.dataset, Subset) or len(self) < ranks.size():
+            return iter(self)
+        batch = self.arguments["batch_size"] or 1
+        mine = [i for i in range(len(self.dataset)) if i // batch % ranks.size() == ranks.rank()]
+        return self._from(Subset(self.dataset, mine))
+
+    def _from(self, dataset: Any) -> Iterator[Any]:
+        loader = construct("the dataloader", self.loader, {"dataset": dataset, **self.arguments})
+        try:
+            for _, batch in zip(range(len(self)), loader, strict=False):
+                batch = batch[0] if isinstance(batch, list | tuple) else batch
+                yield map_tensors(batch, lambda x: x.to(self.device))
+        except Exception as error:  # From a worker, its message has a traceback in front.
+            last = str(error).strip().rpartition("\n")[2].rpartition("ExtractionError: ")[2]
+            ours = isinstance(error, ExtractionError)
+            raise ExtractionError(last if ours else f"Loading the data raised {type(error).__name__}: {last}") from error
+
+
+def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
+    if options.data is None:
+        kind, arguments = split("dataset", options.sections["dataset"])
+    else:
+        kind, arguments = ("images", {"root": options.data}) if options.data.is_dir() else ("tensors", {"path": options.data})
+    if kind == "images":
+        facts = getattr(model, "pretrained_cfg", {})
+        arguments = {"mean": facts.get("mean", MEAN), "std": facts.get("std", STD), **arguments}
+        if shape is None and "shape" not in arguments:
+            raise ExtractionError("The model does not know its input. Pass --input-shape 1x3x224x224, or the like.")
+        arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
+        if math.prod(arguments["shape"]) > MAX_ELEMENTS:
+            raise ExtractionError(f"The images' shape is past the limit of {MAX_ELEMENTS:,} elements.")
+        return construct(kind, ImageFolder, arguments)
+    return construct(kind, _tensors if kind == "tensors" else locate(kind), arguments)
+
+
+def _tensors(path: str | Path) -> TensorDataset:
+    """Samples along the first axis of a tensor, or of each tensor in a list."""
+    path = Path(path)
+    content = np.load(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
+    if isinstance(content, Mapping):
+        keys = [key for key in _INPUT_KEYS if key in content][:1] or list(content)
+        if len(keys) != 1:
+            raise ExtractionError(f"{path} holds {quoted(keys[:8])}. Name the model's input 'inputs'.")
+        content = content[keys[0]]
+    parts = content if isinstance(content, list | tuple) else [content]
+    parts = [torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in parts]
+    if not parts or not all(isinstance(part, Tensor) and part.dim() for part in parts):
+        raise ExtractionError(f"{path} must hold a tensor with samples along its first axis.")
+    labelled = len(parts) == 2 and parts[0].shape[1:] != parts[1].shape[1:]
+    samples = parts[0] if labelled or len(parts) == 1 else torch.cat(parts)
+    return TensorDataset(samples.float() if samples.is_floating_point() else samples)

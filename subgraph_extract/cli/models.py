@@ -1,0 +1,95 @@
+"""Builds the model that MODEL names, and asks it what inputs it takes."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ..errors import ExtractionError, suggest
+from ..frontends.fx_graph import stored_inputs
+from ..frontends.inputs import Spec
+from ..frontends.models import as_module
+from .config import construct, locate, split
+
+_ZOOS = ("timm", "torchvision")
+
+
+def build_model(options: argparse.Namespace) -> nn.Module:
+    """Without its checkpoint. Random weights are the same on every run."""
+    name, arguments = split("model", options.sections.get("model", options.model))
+    if options.model not in (None, name):  # The config's arguments are for another model.
+        name, arguments = options.model, {}
+    zoo, _, architecture = name.partition(":")
+    asked = arguments.pop("pretrained", False) if zoo in _ZOOS else False
+    pretrained = asked if options.pretrained is None else options.pretrained
+    if pretrained and zoo not in _ZOOS:
+        raise ExtractionError("--pretrained is for timm: and torchvision: models. Use --checkpoint.")
+    if name.lower().endswith(".pt2"):
+        return load_program(Path(name))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        factory = _zoo_factory(zoo, architecture, pretrained) if zoo in _ZOOS else locate(name)
+        model = factory if isinstance(factory, nn.Module) else construct(name, factory, arguments)
+    if not (pretrained or options.checkpoint or {"weights", "checkpoint_path"} & arguments.keys()):
+        unless = "" if zoo in _ZOOS else ", unless it loads its own"
+        flags = "--pretrained or --checkpoint" if zoo in _ZOOS else "--checkpoint"
+        print(f"{name} has random weights{unless}. For trained ones, pass {flags}.", file=sys.stderr)
+    module = as_module(model)
+    return module if isinstance(module, fx.GraphModule) else module.eval()
+
+
+def load_program(path: Path) -> nn.Module:
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        raise ExtractionError(f"{path} is missing, truncated, or not from torch.export.save.")
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file).module()
+    except Exception as error:
+        raise ExtractionError(f"Cannot load {path} as an exported program: {error}") from error
+
+
+def known_inputs(model: nn.Module) -> list[Any] | None:
+    """The shapes of the model's inputs, if it remembers them."""
+    if isinstance(model, fx.GraphModule):
+        return stored_inputs(model)
+    size = getattr(model, "pretrained_cfg", {}).get("input_size")
+    if size is None:
+        return None
+    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
+    fixed = getattr(getattr(model, "patch_embed", None), "img_size", None)
+    shape = 1, first.in_channels if first else size[0], *(fixed or size[1:])
+    return [Spec(shape, torch.float32)]
+
+
+def _zoo_factory(zoo: str, name: str, pretrained: bool) -> Any:
+    try:
+        library = locate("timm:models" if zoo == "timm" else "torchvision:models")
+    except ExtractionError as error:
+        raise ExtractionError(f"{zoo}: models need that package: pip install {zoo}") from error
+    known = library.list_models()
+    if name.partition(".")[0] not in known and not name.startswith(("hf-hub:", "local-dir:")):
+        raise ExtractionError(f"{zoo} has no model {name!r}. {suggest(name, known)}")
+    if zoo == "timm":
+        return functools.partial(library.create_model, name, pretrained=pretrained)
+    return functools.partial(_torchvision, library, name, pretrained)
+
+
+def _torchvision(library: Any, name: str, pretrained: bool, /, **arguments: Any) -> nn.Module:
+    """It is told its input as a timm model is."""
+    builder, weights = library.get_model_builder(name), library.get_model_weights(name).DEFAULT
+    defaults: dict[str, Any] = {"weights": weights if pretrained else None}
+    if "weights_backbone" in (builder.__kwdefaults__ or getattr(builder, "__wrapped__", builder).__code__.co_varnames):
+        defaults["weights_backbone"] = None  # Or it would be downloaded unasked.
+    model, transform = builder(**defaults | arguments), weights.transforms()
+    size = list(getattr(transform, "crop_size", [224]))
+    if ".video." not in builder.__module__:
+        facts = {key: getattr(transform, key) for key in ("mean", "std") if hasattr(transform, key)}
+        model.pretrained_cfg = {"input_size": (3, size[0], size[-1]), **facts}
+    return model
