@@ -17,6 +17,7 @@ from subgraph_extract.cli.images import ImageFolder
 from subgraph_extract.cli.quantize import quantize
 
 from . import common
+from .models import pretrained
 
 RUNS = ["resnet18:w4a8", "resnet50:w4a8", "decoder:w4a8", "resnet18:int8"]
 BATCH = 8
@@ -46,12 +47,6 @@ def load(folder: Path, count: int, size: int, device: torch.device) -> tuple[lis
     stems = [path.stem for path in images.paths[:count]]
     stacked = torch.stack([images[index] for index in range(len(stems))]).to(device)
     return list(stacked.split(BATCH)), torch.tensor([int(s) if s.isdigit() else -1 for s in stems])
-
-
-def pretrained(name: str) -> nn.Module:
-    import timm
-
-    return timm.create_model(f"{name}.a1_in1k", pretrained=True).eval()
 
 
 def trained_decoder(data: list[Tensor], steps: int) -> nn.Module:

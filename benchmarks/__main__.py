@@ -1,0 +1,26 @@
+"""Parity, latency and extraction, with no download."""
+
+from __future__ import annotations
+
+import sys
+
+from . import common, extraction, latency, parity
+
+PARTS = {"parity": parity.run, "latency": latency.run, "extraction": extraction.run}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    args = parser.parse_args(argv)
+    reports = {title: report for part in args.only for title, report in PARTS[part](args).items()}
+    common.publish("suite", reports, args)
+    if "latency" in args.only and common.installed("matplotlib"):
+        from .chart import draw
+
+        draw(reports, args.output / "latency.png")
+    return 0 if all(report.summary.get("ok", True) for report in reports.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,82 @@
+"""Each block's error against its source, in torch and in onnxruntime."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+import subgraph_extract as se
+from examples.models import encoder_decoder
+from subgraph_extract.cli.quantize import quantize
+from subgraph_extract.parity import exact_float32, relative_error, tolerance
+
+from . import common, models, peers
+
+MODES = ("frozen", "folded", "omitted")
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = common.parser(__doc__)
+    parser.add_argument("--architectures", action="store_true", help="25 of timm's and torchvision's, in place of the pretrained ResNets")
+    args = parser.parse_args(argv)
+    reports = run(args, download=not args.architectures, zoo=args.architectures)
+    common.publish("parity", reports, args)
+    return 0 if reports["parity"].summary["ok"] else 1
+
+
+def run(args: argparse.Namespace, download: bool = False, zoo: bool = False) -> dict[str, se.Report]:
+    reports = {}
+    for name, model, x in sources(args.quick, download, zoo):
+        print(f"Checking {name}", file=sys.stderr)
+        reports[name] = check(model.to(args.device), x.to(args.device))
+    rows = [
+        {
+            "name": name,
+            "layers": len(report),
+            "skipped": len(report.skipped),
+            **{key: max(row[key] for row in report) for key in (*MODES, "onnxruntime") if key in report.rows[0]},
+            "ok": report.summary["ok"],
+        }
+        for name, report in reports.items()
+    ]
+    return reports | {"parity": se.Report(rows, ok=all(row["ok"] for row in rows))}
+
+
+def sources(quick: bool, download: bool, zoo: bool) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    torch.manual_seed(0)
+    floats = {"decoder": encoder_decoder()}
+    if zoo and not quick:
+        yield from ((name, *models.architecture(name)) for name in models.ARCHITECTURES)
+    elif download and not quick:
+        floats |= {f"{name}.a1_in1k": models.pretrained(name) for name in ("resnet18", "resnet50")}
+    elif not quick:
+        floats["resnet50"] = models.resnet50()
+    for name, model in floats.items():
+        x = torch.randn(2, 3, 32, 32) if quick else torch.randn(2, 3, 224, 224)
+        yield name, model, x
+        if common.installed("nncf"):
+            yield f"{name}, NNCF int8", quantize(model, [x], "int8"), x
+
+
+def check(model: nn.Module, x: Tensor) -> se.Report:
+    rows: dict[str, dict] = {}
+    for mode in MODES:
+        for row in (report := se.verify(model, x, batchnorm=mode)):
+            rows.setdefault(row["name"], {"name": row["name"], "kind": row["kind"]})[mode] = row["error"]
+    if common.installed("onnxruntime") and common.installed("onnxscript"):
+        with exact_float32():
+            found, blocks = next(se.capture(model, [x])), se.extract_layers(model, x, batchnorm="folded")
+        outputs = peers.in_onnxruntime([block.cpu() for block in blocks.values()], [found[name][0] for name in blocks])()
+        for name, y in zip(blocks, outputs, strict=True):
+            rows[name]["onnxruntime"] = relative_error(y, found[name][1].cpu())
+    for row in rows.values():
+        row["ok"] = all(error <= tolerance(x.dtype) for error in row.values() if isinstance(error, float))
+    return se.Report(rows.values(), report.skipped, ok=all(row["ok"] for row in rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

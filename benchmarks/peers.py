@@ -1,0 +1,51 @@
+"""What the library is measured beside: NNCF's own extractor, and onnxruntime."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import subgraph_extract as se
+
+
+def nncf_extract(model: nn.Module, x: Tensor) -> dict[str, nn.Module]:
+    """Build NNCF's graph, and extract each layer with its batch norm. Keyed by weight's owner."""
+    from nncf.torch.function_hook.extractor import extract_model
+    from nncf.torch.function_hook.nncf_graph.nncf_graph_builder import build_nncf_graph
+    from nncf.torch.model_graph_manager import get_const_node
+
+    graph, modules = build_nncf_graph(model, x), {}
+    for node in graph.get_nodes_by_types(["conv2d", "linear"]):
+        norms = [user for user in graph.get_next_nodes(node) if user.node_type == "batch_norm"]
+        name = get_const_node(node, 1, graph).node_name.removesuffix(".weight")
+        modules[name] = extract_model(model, graph, [node.node_name], [[*norms, node][0].node_name])
+    return modules
+
+
+class _Side(nn.Module):
+    """Blocks side by side, because an export takes a second however little it holds."""
+
+    def __init__(self, blocks: list[se.Block]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(block(x) for block, x in zip(self.blocks, inputs, strict=True))
+
+
+def in_onnxruntime(blocks: list[se.Block], inputs: list[Tensor]) -> Callable[[], list[Tensor]]:
+    """A call that runs all the blocks, on the CPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows the others.
+    with tempfile.TemporaryDirectory() as folder:
+        se.export_onnx(_Side(blocks), tuple(inputs), path := Path(folder, "blocks.onnx"))
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feed = {given.name: x.cpu().contiguous().numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
+    return lambda: [torch.from_numpy(y) for y in session.run(None, feed)]

@@ -1,0 +1,95 @@
+"""Which candidate wins is up to the clock, so each is also tested by itself."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import subgraph_extract as se
+from subgraph_extract.modules.block import folded
+from subgraph_extract.speed import kernels
+from subgraph_extract.speed.timing import peak_bytes
+
+from .cases import CASES
+from .helpers import Small, close, images, nncf_quantized, randomised
+
+on_x86 = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs oneDNN on x86")
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_every_case_agrees_at_other_shapes(case, device):
+    model, x = case.make()
+    for name, block in se.extract_layers(model, x).items():
+        entering, leaving = next(se.capture(model, [x]))[name]
+        fast = se.accelerate(block.to(device), entering)
+        assert fast.backend == fast.acceleration_report.summary["backend"]
+        first = fast(entering.to(device))
+        fast(2 * entering.to(device))
+        close(first.cpu(), leaving, 4e-2 if case.name == "bfloat16" else 1e-4 if device.type == "cpu" else 1e-2)
+
+
+LAYERS = {
+    "conv1d": (lambda: nn.Conv1d(4, 4, 3, 2), (2, 4, 9)),
+    "conv2d": (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=2, padding_mode="reflect"), (2, 4, 8, 8)),
+    "conv3d": (lambda: nn.Conv3d(4, 4, 2), (2, 4, 4, 4, 4)),
+    "pointwise": (lambda: nn.Conv2d(4, 4, 1, 2), (2, 4, 8, 8)),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2), (2, 4, 8, 8)),
+    "linear": (lambda: nn.Linear(4, 4), (2, 4)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "layer"),
+    [
+        *(pytest.param(kernels.Prepacked, layer, marks=on_x86) for layer in LAYERS),
+        *((kernels.CudaGraph, layer) for layer in LAYERS),
+        (kernels.Pointwise, "pointwise"),
+        (kernels.ChannelsLast, "transposed"),
+    ],
+)
+def test_each_kernel_holds_at_other_shapes_and_survives_copying(kernel, layer, device):
+    make, shape = LAYERS[layer]
+    model, x = randomised(nn.Sequential(make(), nn.SyncBatchNorm(4))).to(device), torch.randn(shape, device=device)
+    fast = kernel(folded(se.extract_layers(model, x)["0"]), x)
+    limit = 1e-4 if device.type == "cpu" else 1e-2  # TF32 is on by default.
+    for other in (x, x[:1], torch.randn(3, 4, *(size + 3 for size in shape[2:]), device=device)):
+        close(fast(other), model(other), limit)
+    close(pickle.loads(pickle.dumps(fast))(x), model(x), limit)
+    close(torch.export.export(fast, (x,)).module()(x), model(x), limit)
+    close(copy.deepcopy(fast).double()(x.double()), copy.deepcopy(model).double()(x.double()))
+    fast.block.weight.mul_(2)
+    close(fast(x), fast.block(x), limit)
+    fast(x.requires_grad_()).sum().backward()
+    assert x.grad is not None
+
+
+@on_x86
+@pytest.mark.parametrize("name", ["conv", "res.conv2", "fc"])
+def test_int8_agrees_on_the_quantized_models_own_inputs(name):
+    model = nncf_quantized(Small(), [x := images()], 4)
+    block = se.extract_layers(model, x)[name]
+    entering, leaving = next(se.capture(model, [images(3, 11)]))[name]
+    report = se.accelerate(block, entering[:1], int8=True).acceleration_report
+    assert report["int8"]["note"] == ""
+    close(kernels.Int8(folded(block), entering[:1])(entering), leaving, 1e-3)
+    assert "int8" not in [row["name"] for row in se.accelerate(block, entering).acceleration_report]
+
+
+def test_wrong_and_missing_candidates_are_dropped(monkeypatch):
+    monkeypatch.setattr(kernels.ChannelsLast, "run", lambda self, block, x: block._call(x, -block.weight, block.bias))
+    monkeypatch.setattr(kernels.Prepacked, "run", lambda *_: torch.ops.mkldnn.no_such_call())
+    block = se.extract_layers(Small(), images())["conv"]
+    report = se.accelerate(block, torch.zeros(1, 3, 8, 8)).acceleration_report
+    assert "dropped" in report["channels_last"]["note"] and "skipped" in report["prepacked"]["note"]
+
+
+def test_a_region():
+    model, x = Small(), images()
+    close(se.accelerate(se.extract_model(model, [""], [""], example_inputs=x), x)(x), model(x))
+
+
+def test_peak_bytes_counts_what_is_alive_at_once(device):
+    x = torch.ones(2**16, device=device)
+    assert peak_bytes(lambda: x.view(-1).sin().cos().exp(), device) == 2 * x.nbytes

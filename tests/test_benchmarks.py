@@ -1,0 +1,58 @@
+"""The benchmarks and examples run. Nothing here depends on how long they take."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import subgraph_extract as se
+from benchmarks import __main__ as suite
+from benchmarks import calibration, common, parity
+from examples import demo, train_block
+
+
+@pytest.mark.parametrize("peers", [True, False])
+def test_the_suite(peers, tmp_path, monkeypatch, device):
+    if not peers:
+        monkeypatch.setattr(common, "installed", lambda package: False)
+    assert suite.main(["--quick", "--device", device.type, "--output", str(tmp_path)]) == 0
+    written = json.loads((tmp_path / "suite.json").read_text())
+    names = [row["name"] for row in written["results"]["latency: float32, batch 1"]["layers"]]
+    assert "accelerate" in names and ("NNCF" in names) == peers
+    assert written["versions"]["torch"] and (tmp_path / "latency.png").exists() == peers
+
+
+def test_parity_exits_non_zero_on_a_mismatch(tmp_path, monkeypatch):
+    monkeypatch.setattr(common, "installed", lambda package: False)
+    monkeypatch.setattr(se.Block, "_finish", lambda self, y: y)
+    assert parity.main(["--quick", "--output", str(tmp_path)]) == 1
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_cuda_where_there_is_none(capsys):
+    with pytest.raises(SystemExit):
+        suite.main(["--device", "cuda"])
+    assert "no GPU" in capsys.readouterr().err
+
+
+def test_calibration(tmp_path):
+    for folder in ("calibration", "evaluation"):
+        (tmp_path / folder).mkdir()
+        for number in range(8):
+            pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(tmp_path / folder / f"{number}.jpg")
+    calibration.main(["--quick", "--images", str(tmp_path), "--output", str(tmp_path)])
+    rows = json.loads((tmp_path / "calibration.json").read_text())["results"]["decoder:w4a8"]["layers"]
+    assert rows[-1]["sqnr"] > rows[1]["sqnr"]
+
+
+def test_demo(capsys):
+    assert demo.main() == 0
+    assert "depthwise.0" in capsys.readouterr().out
+
+
+def test_training_a_block_lowers_its_error_in_the_model():
+    before, after = train_block.main()
+    assert after < before

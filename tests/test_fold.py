@@ -1,0 +1,144 @@
+"""Whole-model folding, and the switch to and from SyncBatchNorm."""
+
+import dataclasses
+import pickle
+
+import pytest
+import timm
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+import subgraph_extract as se
+
+from .cases import CASES, BatchNormSiLU
+from .helpers import Net, Small, close, images, nncf_quantized, pt2e, randomised, unchanged
+from .test_cases import INEXPRESSIBLE, decomposed, exported, symbolic
+
+pytestmark = pytest.mark.filterwarnings("ignore:These batch norms")
+
+STAY = {"bn_no_running_stats", "skip_branch", "two_bns", "inplace_relu_between", "linear_3d"}
+STAY |= {"input_dependent_weight"}
+STAY_IN_EAGER = STAY | {"conv_called_twice", "conv_reused_without_bn", "control_flow"}
+SOURCES = {
+    None: lambda model, x: model,
+    symbolic: lambda model, x: torch.fx.symbolic_trace(model),
+    exported: lambda model, x: torch.export.export(model, (x,)).module(),
+    decomposed: lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
+}
+
+
+def norms(model):
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def flat(result):
+    return torch.cat([y.flatten() for y in torch.utils._pytree.tree_leaves(result)])
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("kind", SOURCES, ids=lambda kind: kind.__name__ if kind else "eager")
+def test_every_case(case, kind):
+    if case.name in INEXPRESSIBLE.get(kind, ()):
+        pytest.skip("torch cannot capture this model")
+    model, x = case.make()
+    source = SOURCES[kind](model, x)
+    with unchanged(source):
+        folded = se.fold_batchnorm(source, x if kind is None or "linear" in case.name else None)
+    left = [row for row in folded.fold_report if not row["folded"]]
+    assert bool(left) == (case.name in (STAY if kind else STAY_IN_EAGER)), folded.fold_report
+    assert left or not norms(folded)
+    assert kind or type(folded) is type(model)
+    others = [] if kind in (exported, decomposed) or "linear" in case.name else [x[..., 1:]]
+    for y in (x, -x, *others):
+        close(flat(folded(y)), flat(case.make()[0](y)), 4e-2 if case.name == "bfloat16" else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "tf_efficientnet_b0", "mobilenetv3_small_050"])
+def test_no_batch_norm_is_left_in_timm(name):
+    model = randomised(timm.create_model(name, num_classes=5))
+    folded = pickle.loads(pickle.dumps(se.fold_batchnorm(model, images(1, 32))))
+    assert not norms(folded)
+    for x in (images(2, 32), images(1, 37)):
+        close(folded(x), model(x))
+
+
+def test_folding_lets_pt2e_quantize_a_grouped_transposed_conv():
+    model, x = Small(groups=2), images()
+    with pytest.raises(RuntimeError):
+        pt2e(model, x)
+    for source in (model, torch.export.export(model, (x,))):
+        close(pt2e(se.fold_batchnorm(source, x), x)(x), model(x), 0.05)
+
+
+@dataclasses.dataclass
+class Result:
+    raw: torch.Tensor
+    normed: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda m, x: m.bn(m.conv(x)) if x.mean() > 0 else m.conv(x), "branches"),
+        (lambda m, x: m.bn(m.conv(x)) * m.bn.eps, "needs it"),
+        (lambda m, x: m.bn(m.conv(x)) * m.bn.weight.sum(), "also used"),
+        (lambda m, x: m.bn(m.conv(x)) + m.bn(x), "something else"),
+        (lambda m, x: Result(y := m.conv(x), m.bn(y)), "second consumer"),
+    ],
+)
+def test_what_would_go_wrong_is_left_and_reported(forward, reason):
+    model = Net(forward, conv=nn.Conv2d(3, 3, 1), bn=nn.BatchNorm2d(3))
+    with pytest.warns(UserWarning, match=reason):
+        assert norms(se.fold_batchnorm(model, images().abs()))
+
+
+def test_shared_heads_tied_weights_and_two_batch_norms_in_a_row():
+    head = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3))
+    model = Net(lambda m, x: m.head(m.head(x).relu()) + m.tied(x), head=head, tied=nn.Conv2d(3, 3, 1))
+    model.tied.weight = head[0].weight
+    folded = se.fold_batchnorm(model, x := images())
+    assert not norms(folded)
+    close(folded(x), model(x))
+
+
+def test_an_nncf_model_is_left_as_it_is():
+    model = nncf_quantized(Small(), [x := images()])
+    with pytest.warns(UserWarning, match="fold before you quantize"):
+        assert torch.equal(se.fold_batchnorm(model, x)(x), model(x))
+
+
+def mixed():
+    parts = [nn.BatchNorm1d(3), nn.BatchNorm2d(3), nn.BatchNorm3d(3), timm.layers.BatchNormAct2d(3), BatchNormSiLU(3)]
+    model = randomised(nn.ModuleList(parts))
+    model[1].train().weight.requires_grad_(False)
+    model[2].qconfig = "marker"
+    return model
+
+
+def outputs(model):
+    shapes = [(4, 3), (2, 3, 4, 4), (2, 3, 2, 2, 2), (2, 3, 4, 4), (2, 3, 4, 4)]
+    inputs = [torch.randn(shape, generator=torch.Generator().manual_seed(0)) for shape in shapes]
+    return flat([module(x) for module, x in zip(model, inputs, strict=True)])
+
+
+def test_sync_round_trip():
+    model = mixed()
+    with unchanged(model):
+        synced = pickle.loads(pickle.dumps(se.convert_sync_batchnorm(model)))
+        back = se.revert_sync_batchnorm(synced)
+    assert all(isinstance(module, nn.SyncBatchNorm) for module in synced)
+    assert list(map(type, back)) == list(map(type, model))
+    for result in (synced, back):
+        assert list(result.state_dict()) == list(model.state_dict())
+        assert [m.training for m in result] == [m.training for m in model]
+        assert not result[1].weight.requires_grad and result[2].qconfig == "marker"
+        close(outputs(result), outputs(model))
+
+
+def test_revert_what_others_converted():
+    model = mixed()
+    model[4] = nn.Identity()
+    back = se.revert_sync_batchnorm(timm.layers.convert_sync_batchnorm(pickle.loads(pickle.dumps(model))))
+    assert not any(isinstance(module, nn.SyncBatchNorm) for module in back)
+    close(outputs(back.eval()), outputs(model.eval()))

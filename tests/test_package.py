@@ -1,0 +1,77 @@
+"""The package's layout, and the private parts of torch that it leans on."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import subgraph_extract as se
+
+PACKAGE = Path(se.__file__).parent
+# Each may import only from the lines above it.
+ORDER = [
+    ["errors"],
+    ["files", "report"],
+    ["graph"],
+    ["frontends", "matching"],
+    ["modules"],
+    ["extraction", "portable"],
+    ["parity"],
+    ["calibration", "export", "speed", "transforms"],
+    ["nncf", "cli"],
+    ["__init__", "__main__"],
+]
+LEVELS = {name: level for level, line in enumerate(ORDER) for name in line}
+
+
+def test_imports_only_go_upwards():
+    for path in PACKAGE.rglob("*.py"):
+        *folders, _ = parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level > len(folders):
+                for name in [node.module] if node.module else [alias.name for alias in node.names]:
+                    assert LEVELS[name.partition(".")[0]] < LEVELS[parts[0]], (path, name)
+
+
+def test_every_public_name_loads_and_only_export_needs_onnx():
+    code = (
+        "import sys, subgraph_extract as se\n"
+        "[getattr(se, name) for name in se.__all__ if name != 'export_onnx']\n"
+        "assert not {'nncf', 'onnx'} & set(sys.modules)\n"
+        "se.export_onnx"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)
+
+
+def test_a_modules_call_can_be_taken_over_without_hooks():
+    module = nn.ReLU()
+    vars(module)["_compiled_call_impl"] = lambda x: ("seen", module._call_impl(x))
+    assert module(torch.tensor(-1)) == ("seen", 0)
+
+
+def test_forward_gradients_are_off_only_inside_an_autograd_function():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(torch._C._is_fwd_grad_enabled())
+
+    with torch.no_grad():
+        assert torch._C._is_fwd_grad_enabled() and not Probe.apply(torch.ones(1))
+
+
+def test_schemas_say_what_is_written_and_what_is_a_view():
+    assert torch.ops.aten.add_.Tensor._schema.arguments[0].alias_info.is_write
+    assert not torch.ops.aten.view.default._schema.returns[0].alias_info.is_write
+
+
+def test_a_parameter_subclass_can_be_made_without_its_constructor():
+    assert type(torch.Tensor._make_subclass(nn.Parameter, torch.ones(1), False)) is nn.Parameter
+
+
+def test_assert_async_raises():
+    with pytest.raises(RuntimeError, match="message"):
+        torch._assert_async(torch.tensor(False), "message")
