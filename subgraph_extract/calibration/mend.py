@@ -22,7 +22,7 @@ from .noise import Noise
 from .patches import Patches
 from .twins import Pair
 
-_DAMPINGS = (0.01, 0.1, 1.0)
+_CAUTIONS = [rounding.Caution(*values) for values in ((0.01, 1.0), (0.1, 0.6), (2.0, 1.0))]
 _HELD_ASIDE = 4  # One sample in this many judges the candidates.
 _ROWS_PER_COLUMN, _LEAST_ROWS = 4, 16384
 
@@ -106,28 +106,31 @@ class Mender:
         return self._edited(weight, bias) if done else None, row
 
     def _round(self, judge: Moments, judged: bool, bar: float) -> tuple[Tensor, float, float] | None:
-        """Walk from the middle damping while that helps. Then fit again, on all the samples."""
-        lattice, system = self._lattice(), self.fit.system(self.shifts)
-        results: dict[float, tuple[float, Tensor | None]] = {}
-        for damping in (_DAMPINGS[1], _DAMPINGS[0], _DAMPINGS[2]) if judged else _DAMPINGS[1:2]:
-            matrix = rounding.choose(self.exact, lattice, *system, damping)
-            error = math.inf if matrix is None else self._error(judge, matrix, self.shifts)
-            results[damping] = error, matrix
-            if error < results[_DAMPINGS[1]][0]:
+        """Choose how cautious to be on the samples held aside. Then fit again, on all of them."""
+        lattice, best = self._lattice(), (math.inf, _CAUTIONS[1])
+        problem = self._problem(lattice)
+        ratio = self.fit.count / self.fit.columns
+        for caution in _CAUTIONS[not (judged and ratio > _ROWS_PER_COLUMN) :]:
+            # The last suits a layer's own error more than the model's, so it is a last resort.
+            if caution is _CAUTIONS[-1] and best[0] < bar and ratio > 0.5:
                 break
-        damping = min(results, key=lambda key: results[key][0])
-        error, matrix = results[damping]
-        if matrix is None or error >= bar:
-            self.notes.append("rounding did not help on the samples held aside")
-            return None
+            if (matrix := problem.solve(caution)) is not None:
+                best = min(best, (self._error(judge, matrix, self.shifts), caution))
         if judged:
             self.fit.absorb(self.aside)
-            refitted = rounding.choose(self.exact, lattice, *self.fit.system(self.shifts), damping)
-            matrix = matrix if refitted is None else refitted
+        error, caution = best
+        if error >= bar or (matrix := self._problem(lattice).solve(caution, sweeps=1)) is None:
+            self.notes.append("rounding did not help on the samples held aside")
+            return None
         unmoved = (matrix - self.current).abs() < lattice.scale.abs() / 2
         matrix = torch.where(unmoved, self.current, matrix)
         weight = self.patches.weight(matrix).to(self.block.weight.dtype)
-        return (matrix, damping, error) if self._can_store(weight, None) else None
+        return (matrix, caution.damping, error) if self._can_store(weight, None) else None
+
+    def _problem(self, lattice: rounding.Lattice) -> rounding.Problem:
+        pooled = min(0.6, 4 * self.fit.columns / self.fit.count)
+        gram, cross = self.fit.system(centred=self.shifts)
+        return rounding.Problem(self.exact, lattice, gram, cross, math.prod(self.patches.kernel), pooled)
 
     def _lattice(self) -> rounding.Lattice:
         """The grid, narrowed to what the source can store."""

@@ -72,4 +72,4 @@ class Moments:
             self._pending.clear()
             for start in range(0, self.columns + 1, _PANEL):
                 stop = min(start + _PANEL, self.columns + 1)
-                self.gram[:, start:stop, start:] += rows[:, :, start:stop].mT @ rows[:, :, start:]
+                self.gram[:, start:stop, start:].baddbmm_(rows[:, :, start:stop].mT, rows[:, :, start:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,44 +19,77 @@ class Lattice(NamedTuple):
     high: Tensor
 
 
-def choose(weight: Tensor, lattice: Lattice, gram: Tensor, cross: Tensor, damping: float) -> Tensor | None:
-    """The values on the lattice with the least output error, pulled towards the float `weight`.
+class Caution(NamedTuple):
+    """How far to distrust statistics that come from few samples."""
 
-    First comes the real-valued optimum, which also makes up for the errors of earlier layers.
-    Then columns are rounded one by one, those of the most energetic inputs first, and each
-    column's error is passed on to the rest. With `gram = L @ L.T` the error is `|delta @ L|^2`,
-    so going through `L` from its last column needs no inverse. `None` if `gram` is too singular.
-    """
-    energy = gram.diagonal(dim1=1, dim2=2)
-    order = energy.float().argsort(dim=1, stable=True)
-    mean = energy.mean(1, keepdim=True)
-    gram = torch.stack([g[o][:, o] for g, o in zip(gram, order, strict=True)])
-    gram.diagonal(dim1=1, dim2=2).add_(torch.where(mean > 0, damping * mean, 1.0))
-    factor, failed = torch.linalg.cholesky_ex(gram)
-    if failed.any():
-        return None
-
-    def by_column(matrix: Tensor) -> Tensor:
-        return matrix.mT.take_along_dim(order[..., None], 1).contiguous()
-
-    ideal = by_column(weight) + torch.cholesky_solve(by_column(cross), factor).to(weight.dtype)
-    factor = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone()).to(weight.dtype)
-    rounded = _feed_back(ideal, Lattice(*map(by_column, lattice)), factor)
-    return rounded.take_along_dim(order.argsort(1)[..., None], 1).mT
+    damping: float
+    """The pull towards the float weight, as a share of the mean input energy."""
+    compensation: float
+    """The share of earlier layers' errors to make up for."""
 
 
-def _feed_back(ideal: Tensor, lattice: Lattice, factor: Tensor) -> Tensor:
-    """Tensors are (groups, columns, outputs), and `factor` is lower triangular with a unit diagonal."""
-    chosen, errors = ideal.clone(), torch.zeros_like(ideal)
-    for stop in range(ideal.shape[1], 0, -_BLOCK):
-        start = max(stop - _BLOCK, 0)
-        block = chosen[:, start:stop]
-        block += factor[:, stop:, start:stop].mT @ errors[:, stop:]
-        local = factor[:, start:stop, start:stop].contiguous()
-        parts = (block, ideal[:, start:stop], errors[:, start:stop], *(t[:, start:stop] for t in lattice))
-        columns = zip(local[..., None].unbind(1), *(part.split(1, 1) for part in parts), strict=True)
-        for pull, value, best, error, scale, low, high in reversed(list(columns)):
-            result = value.div(scale).round_().clamp_(low, high).mul_(scale)
-            block.addcmul_(pull, torch.sub(best, result, out=error))
-            value.copy_(result)
-    return chosen
+class Problem:
+    """One layer's normal equations. Tensors inside are (groups, columns, outputs)."""
+
+    def __init__(
+        self, weight: Tensor, lattice: Lattice, gram: Tensor, cross: Tensor, taps: int, pooled: float
+    ) -> None:
+        gram = gram.lerp(_separable(gram, taps), pooled) if taps > 1 else gram
+        self.order = gram.diagonal(dim1=1, dim2=2).float().argsort(dim=1, stable=True)
+        self.gram = self._sorted(self._sorted(gram))
+        self.weight, self.cross = self._sorted(weight), self._sorted(cross)
+        self.lattice = Lattice(*map(self._sorted, lattice))
+
+    def solve(self, caution: Caution, sweeps: int = 0) -> Tensor | None:
+        """Values on the lattice, as a weight matrix. `None` if the equations are too singular.
+
+        First comes the real-valued optimum. Then columns are rounded one by one, those of the
+        most energetic inputs first, and each one's error is passed on to the rest. With
+        `gram = L @ L.T` the error is `|delta @ L|^2`, so going back through `L` needs no inverse.
+        Each sweep then rounds every column again, given all the others.
+        """
+        gram = self.gram.clone()
+        energy = gram.diagonal(dim1=1, dim2=2)
+        mean = energy.mean(1, keepdim=True)
+        energy += torch.where(mean > 0, caution.damping * (mean + energy), 1.0)
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        if failed.any():
+            return None
+        correction = torch.cholesky_solve(self.cross, factor).to(self.weight.dtype)
+        ideal = self.weight + caution.compensation * correction
+        errors = torch.zeros_like(ideal)
+        for matrix in (factor, *[gram] * sweeps):
+            self._sweep(ideal, errors, matrix.div_(matrix.diagonal(dim1=1, dim2=2)[:, None].clone()))
+        chosen = ((ideal - errors) / self.lattice.scale).round_() * self.lattice.scale
+        return chosen.take_along_dim(self.order.argsort(1)[..., None], 1).mT
+
+    def _sweep(self, ideal: Tensor, errors: Tensor, pulls: Tensor) -> None:
+        """Round the columns from last to first. Column `i`'s error moves `j` by `pulls[i, j]`."""
+        for span in _spans(ideal.shape[1]):
+            local = pulls[:, span, span].to(ideal.dtype).contiguous()
+            wanted = ideal[:, span] + pulls[:, :, span].to(ideal.dtype).contiguous().mT @ errors
+            parts = (wanted, *(t[:, span] for t in (ideal, errors, *self.lattice)))
+            columns = zip(local[..., None].unbind(1), *(p.split(1, 1) for p in parts), strict=True)
+            for pull, value, best, error, scale, low, high in reversed(list(columns)):
+                result = (value - error).div_(scale).round_().clamp_(low, high).mul_(scale)
+                change = (best - result).sub_(error)
+                error += change
+                wanted.addcmul_(pull, change)
+
+    def _sorted(self, matrix: Tensor) -> Tensor:
+        groups, _, columns = matrix.shape
+        offsets = torch.arange(groups, device=matrix.device)[:, None] * columns
+        return matrix.mT.flatten(0, 1).index_select(0, (self.order + offsets).flatten()).view(groups, columns, -1)
+
+
+def _spans(count: int) -> Iterator[slice]:
+    return (slice(max(stop - _BLOCK, 0), stop) for stop in range(count, 0, -_BLOCK))
+
+
+def _separable(gram: Tensor, taps: int) -> Tensor:
+    """The Gram matrix if taps and channels varied independently. Few samples estimate that well."""
+    blocks = gram.unflatten(2, (taps, -1)).unflatten(1, (taps, -1))
+    channels = blocks.diagonal(dim1=1, dim2=3).sum(-1)
+    places = blocks.diagonal(dim1=2, dim2=4).sum(-1)
+    total = places.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(gram.dtype).tiny)
+    return torch.einsum("gkl,gab->gkalb", places / total[:, None, None], channels).reshape(gram.shape)
