@@ -107,11 +107,12 @@ def extract_model(
     graph = view(model, example_inputs)
     starts, stops = ([graph._names.resolve(name) for name in end] for end in names)
     inputs, outputs = regions.ends(starts, stops)
+    span = min(call.start for call in starts), max(call.stop for call in stops)
     if len(inputs) == len(outputs) == 1:
         layers = {match.node: name for name, match in graph._matches.items()}
-        if match := regions.single_layer(graph._tape, inputs[0], outputs[0], layers):
+        match = regions.single_layer(graph._tape, inputs[0], outputs[0], layers)
+        if match and not regions.branches_around(match, inputs[0], *span):
             return build_block(match, batchnorm)
-    span = min(call.start for call in starts), max(call.stop for call in stops)
     cut = regions.cut(graph._tape, inputs, outputs, *span)
     return build_region(cut, graph._matches.values(), batchnorm)
 

@@ -103,12 +103,16 @@ def exact_float32(precision: str = "ieee") -> Iterator[None]:
     """Turn autocast off, and TF32, which costs three digits. `precision="tf32"` turns that on."""
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    saved = [switch.fp32_precision for switch in switches]
-    try:
+    with contextlib.ExitStack() as stack:
+        for switch in (*switches, backends.mkldnn.matmul):
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # Torch raises when code reads its older switches, unless they agree with the newer ones.
+        with contextlib.suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            backends.cudnn.allow_tf32 = precision == "tf32"
+            torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
         for switch in switches:
             switch.fp32_precision = precision
-        with without_autocast():
-            yield
-    finally:
-        for switch, value in zip(switches, saved, strict=True):
-            switch.fp32_precision = value
+        stack.enter_context(without_autocast())
+        yield

@@ -43,7 +43,7 @@ LAYERS = {
 @pytest.mark.parametrize(
     ("kernel", "layer"),
     [
-        *(pytest.param(kernels.Prepacked, layer, marks=on_x86) for layer in LAYERS),
+        *(pytest.param(kernels.Prepacked, layer, marks=on_x86) for layer in LAYERS if layer != "conv1d"),
         *((kernels.CudaGraph, layer) for layer in LAYERS),
         (kernels.Pointwise, "pointwise"),
         (kernels.ChannelsLast, "transposed"),

@@ -60,8 +60,13 @@ def test_it_helps_on_unseen_data_and_keeps_the_kind(groups, device):
     for old, new in zip(*(se.trace(m, data[0]).layers for m in (quantized, better)), strict=True):
         assert torch.equal(old.grid.scale, new.grid.scale)
     quantized.load_state_dict(better.state_dict())
-    stripped = nncf.strip(better, example_input=unseen[0])
-    close(stripped(unseen[0]), quantized(unseen[0]), 0.02)
+    assert torch.equal(quantized(unseen[0]), better(unseen[0]))
+
+
+def test_nncf_strips_the_result():
+    model, data = Small(), correlated(4)
+    better = se.calibrate(model, nncf_quantized(model, data), data)
+    close(nncf.strip(better, example_input=data[0])(data[0]), better(data[0]), 0.01)
 
 
 def test_each_step_does_its_own_job():

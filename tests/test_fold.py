@@ -56,11 +56,11 @@ def test_every_case(case, kind):
 
 @pytest.mark.parametrize("name", ["resnet18", "tf_efficientnet_b0", "mobilenetv3_small_050"])
 def test_no_batch_norm_is_left_in_timm(name):
-    model = randomised(timm.create_model(name, num_classes=5))
-    folded = pickle.loads(pickle.dumps(se.fold_batchnorm(model, images(1, 32))))
+    model = randomised(timm.create_model(name, num_classes=5)).double()
+    folded = pickle.loads(pickle.dumps(se.fold_batchnorm(model, images(1, 32).double())))
     assert not norms(folded)
-    for x in (images(2, 32), images(1, 37)):
-        close(folded(x), model(x))
+    for x in (images(2, 32).double(), images(1, 37).double()):
+        close(folded(x), model(x), 1e-10)
 
 
 def test_folding_lets_pt2e_quantize_a_grouped_transposed_conv():

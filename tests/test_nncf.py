@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from nncf.quantization.advanced_parameters import AdvancedBiasCorrectionParameters
 from nncf.quantization.algorithms.fast_bias_correction import torch_backend
 from torch import nn
 
@@ -41,7 +42,8 @@ def test_one_call_reads_only_its_region():
 
 
 def corrected(model, data, bits=8):
-    return nncf_quantized(model, data, bits, disable_bias_correction=False)
+    always = AdvancedBiasCorrectionParameters(threshold=1e9)
+    return nncf_quantized(model, data, bits, disable_bias_correction=False, bias_correction_params=always)
 
 
 def test_the_plugin_corrects_transposed_convs_and_leaves_the_rest_as_before():

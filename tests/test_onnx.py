@@ -75,7 +75,7 @@ def test_weights_are_stored_as_integers(layer, limits, axis, mode, path):
 @pytest.mark.parametrize("shape", [(3, 64), (3, 5, 64)])
 @pytest.mark.parametrize(("limits", "axis"), [((-8, 7), 0), ((-128, 127), 0), ((0, 255), None)])
 def test_linear(shape, limits, axis, path):
-    model, x = nn.Sequential(nn.Linear(64, 32)), torch.randn(shape)
+    model, x = nn.Sequential(nn.Linear(64, 32, bias=axis is None)), torch.randn(shape)
     nn.utils.parametrize.register_parametrization(model[0], "weight", OnGrid(limits, axis))
     se.export_onnx(se.extract_layers(model, x)["0"], x[:2], path)
     close(run(path, x), model(x))

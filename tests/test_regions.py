@@ -95,7 +95,7 @@ class Join(nn.Module):
 
 
 def through_view(a, b):
-    y = a - 2 * b
+    y = a - b
     y[:, :2].mul_(3)
     return y
 
@@ -124,7 +124,7 @@ def test_random_regions_of_random_graphs(seed):
 
 def test_one_error_lists_every_missing_tensor():
     parts = {name: nn.Conv2d(3, 3, 1) for name in "abcd"}
-    model = Net(lambda m, x: m.d(m.a(x) + m.b(x) * m.c(x)), **parts)
+    model = Net(lambda m, x: m.d(m.a(x.relu()) * m.b(x) + m.c(x)), **parts)
     with pytest.raises(se.ExtractionError, match=r"b/conv2d/0.*c/conv2d/0"):
         se.extract_model(model, ["a"], ["d"], example_inputs=images())
 
@@ -152,6 +152,13 @@ def test_pt2e_region(qat):
     with unchanged(model):
         actual = se.extract_model(model, [""], [""])(x)
     close(actual, model(x))
+
+
+def test_a_residual_block_of_a_converted_model_has_one_input():
+    model = pt2e(Small(), x := images())
+    entering, _ = next(se.capture(model, [x]))["res.conv1"]
+    rest = se.extract_model(model, ["res"], [""])
+    close(rest(entering), model(x))
 
 
 def test_training_through_a_custom_function_is_refused():

@@ -21,9 +21,9 @@ from .invert import Edits, invert
 def plan(match: Match, block: Block) -> Edits:
     """Nothing when the layer already computes it. An error when no stored values would."""
     source = build_block(match, "frozen")
-    weight, shift = _wanted(source, block)
+    weight, shift, gain = _wanted(source, block)
     edits = {} if _same_weight(source, source.weight, weight) else _weight_edits(match, source, weight)
-    return edits if shift is None else edits | _shift_edits(match, source, shift)
+    return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
 
 
 def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
@@ -34,8 +34,8 @@ def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
                 yield constant, user
 
 
-def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None]:
-    """The source's new weight, and what its output must gain in each channel, if anything."""
+def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The source's new weight, any change to each channel's output, and each channel's gain."""
     name = source.layer.name
     if (block.layer.kind, block.weight.shape, block.geometry) != (source.layer.kind, source.weight.shape, source.geometry):
         raise ExtractionError(f"The block for {name!r} has another shape or kind than that layer.")
@@ -54,6 +54,9 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None]:
     for step in filter(None, skipped):
         step_gain, step_shift = step.coefficients()
         new_gain, new_shift = new_gain * step_gain, new_shift * step_gain + step_shift
+    if block._folded is None:  # An edit to a channel that both multiply by zero is kept as it is.
+        muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
+        gain, new_gain = gain + muted, new_gain + muted
     weight = block.weight.detach().to(device).double() * source._spread(new_gain)
     dead = source._spread(gain == 0)
     if (dead & (weight != 0)).any():
@@ -64,19 +67,22 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None]:
     weight = torch.where(dead, source.weight, weight / source._spread(gain)).to(source.weight.dtype)
     terms = [0 * gain if b.bias is None else b.bias.detach().to(device) * g for b, g in ((source, gain), (block, new_gain))]
     change = terms[1] + new_shift - terms[0] - shift
-    noise = 8 * torch.finfo(weight.dtype).eps * (terms[0].abs() + shift.abs() + _hidden_size(source))
-    return weight, change if (change.abs() > noise).any() else None
+    sizes = [*terms, shift, *_cancelling(source)]
+    noise = 2 * torch.finfo(weight.dtype).eps * sum(size.abs() for size in sizes)
+    return weight, change if (change.abs() > noise).any() else None, gain
 
 
-def _hidden_size(source: Block) -> Tensor | float:
-    """The size of the terms that cancel inside a batch norm's shift, and so of its rounding."""
-    beta = getattr(source.batchnorm, "bias", None)
-    return 0.0 if beta is None or not source._foldable else beta.abs()
+def _cancelling(source: Block) -> Iterator[Tensor]:
+    """The terms of the source's shift. Its rounding error follows them, however small their sum."""
+    norm = source.batchnorm if source._foldable else None
+    if norm is not None and norm.bias is not None:
+        yield norm.bias
+    if source.affine is not None:
+        yield source.affine.bias * (1 if norm is None else norm.coefficients()[0])
 
 
 def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
-    slack = 4 * torch.finfo(wanted.dtype).eps
-    if torch.allclose(actual, wanted, rtol=slack, atol=slack * float(wanted.abs().max())):
+    if _close(actual, wanted):
         return True
     grid = source.layer.grid
     first, second = (grid and holding(grid, weight) for weight in (actual, wanted))
@@ -91,7 +97,7 @@ def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
             ", on a block that is not folded."
         )
     edits = invert(match.weight, weight)
-    if not _are_named(match, edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
+    if not _are_named(edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
         stored = quoted(constant.name for constant in constants_of(match.weight)[:3])
         raise ExtractionError(
             f"The weight of {match.name!r} is computed from {stored or 'no stored tensor'}, in a "
@@ -101,16 +107,14 @@ def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
     return edits
 
 
-def _shift_edits(match: Match, source: Block, change: Tensor) -> Edits:
+def _shift_edits(match: Match, source: Block, change: Tensor, gain: Tensor) -> Edits:
     found: list[Edits] = []
-    for node, effect in _offsets(match, source):
+    for node, effect in _offsets(match, source, gain):
         old = evaluate(node)
         if old.numel() == change.numel() and not ((effect == 0) & (change != 0)).any():
             new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
             edits = invert(node, new)
-            slack = 4 * torch.finfo(new.dtype).eps
-            close = torch.allclose(evaluate(node, edits), new, slack, slack * float(new.abs().max()))
-            if close and _are_named(match, edits) and not edits.keys() & constants_of(match.weight):
+            if _are_named(edits) and _close(evaluate(node, edits), new) and not edits.keys() & constants_of(match.weight):
                 found.append(edits)
     if not found:
         raise ExtractionError(
@@ -120,9 +124,8 @@ def _shift_edits(match: Match, source: Block, change: Tensor) -> Edits:
     return next((edits for edits in found if not any(sharers(match, edits))), found[0])
 
 
-def _offsets(match: Match, source: Block) -> Iterator[tuple[Node, Tensor]]:
+def _offsets(match: Match, source: Block, gain: Tensor) -> Iterator[tuple[Node, Tensor]]:
     """The constants that are added to the channels, each with its effect on the output."""
-    gain, _ = source._coefficients()
     if match.node.kwargs["bias"] is not None:
         yield match.node.kwargs["bias"], gain
     steps = match.chain if source._foldable else match.steps
@@ -136,6 +139,12 @@ def _offsets(match: Match, source: Block) -> Iterator[tuple[Node, Tensor]]:
             yield operand, (gain / before).nan_to_num() * (1 if step.kind == "add" else -1)
 
 
-def _are_named(match: Match, edits: Edits) -> bool:
+def _close(actual: Tensor, wanted: Tensor) -> bool:
+    """To within the rounding of folding and unfolding."""
+    eps = torch.finfo(wanted.dtype).eps
+    return torch.allclose(actual, wanted, eps, min(4 * eps, 1e-6) * float(wanted.abs().max()))
+
+
+def _are_named(edits: Edits) -> bool:
     """Whether the tensors are attributes of modules. Others have a node's name."""
     return bool(edits) and not any("/constant/" in constant.name for constant in edits)

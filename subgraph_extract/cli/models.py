@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import inspect
 import sys
 import zipfile
 from pathlib import Path
@@ -85,7 +86,7 @@ def _torchvision(library: Any, name: str, pretrained: bool, /, **arguments: Any)
     """It is told its input as a timm model is."""
     builder, weights = library.get_model_builder(name), library.get_model_weights(name).DEFAULT
     defaults: dict[str, Any] = {"weights": weights if pretrained else None}
-    if "weights_backbone" in (builder.__kwdefaults__ or getattr(builder, "__wrapped__", builder).__code__.co_varnames):
+    if "weights_backbone" in inspect.signature(builder).parameters:
         defaults["weights_backbone"] = None  # Or it would be downloaded unasked.
     model, transform = builder(**defaults | arguments), weights.transforms()
     size = list(getattr(transform, "crop_size", [224]))

@@ -67,7 +67,7 @@ class _Walker(fx.Interpreter):
         self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
         self.groups = decomposed.find_groups(model.graph)
         self.given: dict[fx.Node, Any] = {}
-        self.scopes: list[str] = []
+        self.stacks, self.scopes = _module_stacks(model.graph), list[str]()
         self.sized = True
 
     def start(self, arguments: Arguments | None) -> None:
@@ -100,6 +100,9 @@ class _Walker(fx.Interpreter):
             return super().run_node(n)
         if ops.raw_name(n.target).startswith(_CHECKS) or n.target in _CHECKS:
             return None
+        if twin := self._live_twin(n):
+            self.builder.tape.aliases[n.name] = self.builder.tape.aliases[twin.name]
+            return self.env[twin]
         self._follow_scopes(n)
         group = self.groups.get(n)
         if group and n is not group[-1]:
@@ -112,6 +115,10 @@ class _Walker(fx.Interpreter):
         start = len(self.builder.tape.nodes)
         result = decomposed.record(group, values, self.recorder) if group else super().run_node(n)
         outputs, stop = self.recorder.activations(result), len(self.builder.tape.nodes)
+        if any(node.writes for node in self.builder.tape.nodes[start:]):
+            # What a write changed is a result of this module call, not of the next that reads it.
+            dying = self.user_to_last_uses.get(n, [])
+            self.recorder.activations([value for x, value in self.env.items() if x not in dying])
         alias = Call(n.name, "", None, False, start, stop, inputs, outputs)
         self.builder.tape.aliases.update({member.name: alias for member in group or [n]})
         return result
@@ -139,11 +146,16 @@ class _Walker(fx.Interpreter):
             return super().call_module(target, args, kwargs)
         return fx_leaves.call(self.fetch_attr(target), target, args, kwargs, self.recorder)
 
+    def _live_twin(self, n: fx.Node) -> fx.Node | None:
+        """PT2E dequantizes a tensor once for each user. To a region, it is still one tensor."""
+        if ops.raw_name(n.target) != "dequantize_per_tensor" or any(map(_writes, n.users)):
+            return None
+        twins = (x for x in n.all_input_nodes[0].users if x.target is n.target and x.args == n.args)
+        return next((x for x in twins if x in self.env and not any(map(_writes, x.users))), None)
+
     def _follow_scopes(self, n: fx.Node) -> None:
         """Enter and leave the module calls that the graph flattened."""
-        stack = n.meta.get("nn_module_stack", {} if n.op == "output" else None)
-        if stack is None:
-            return
+        stack = self.stacks[n]
         scopes = {key: entry for key, entry in stack.items() if entry[0] not in ("", n.target)}
         while self.scopes != list(scopes)[: len(self.scopes)]:
             self.scopes.pop()
@@ -153,11 +165,30 @@ class _Walker(fx.Interpreter):
             self.builder.enter(_without_wrappers(path, stack), is_builtin(kind))
 
 
+def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
+    """A node that has none, such as an inserted quantizer, is in what its neighbours share."""
+    stacks: dict[fx.Node, dict[str, Any]] = {}
+    previous: dict[str, Any] = {}
+    waiting: list[fx.Node] = []
+    for node in graph.nodes:
+        stack = {} if node.op == "output" else node.meta.get("nn_module_stack")
+        if stack is None or node.op in ("get_attr", "placeholder"):
+            waiting.append(node)
+            continue
+        stacks.update(dict.fromkeys(waiting, {k: v for k, v in stack.items() if k in previous}))
+        stacks[node], previous, waiting = stack, stack, []
+    return stacks
+
+
 def _without_wrappers(path: str, stack: dict[str, Any]) -> str:
     for outer, kind in reversed(stack.values()):
         if "DataParallel" in str(kind):
             path = path.replace(f"{outer}.module".lstrip("."), outer, 1).lstrip(".")
     return path
+
+
+def _writes(node: fx.Node) -> bool:
+    return ops.raw_name(node.target).endswith("_")
 
 
 def _has_nodes(values: Any) -> bool:

@@ -99,6 +99,7 @@ class _Walker:
         self.values: dict[int, Any] = {}
         self.hooked: dict[tuple[int, int], Any] = {}
         self.outputs: list[Any] = []
+        self.wrote = False
         self.kinds_in_call: set[str] = set()
         with self.recorder.paused():
             self.device = device_of(model)
@@ -115,6 +116,27 @@ class _Walker:
                 if last_use[source.node_id] == node.node_id:
                     self.values.pop(source.node_id, None)
                     self.hooked.pop((source.node_id, port), None)
+            if node.node_type not in (_OUTPUT, _CONSTANT):
+                self._hand_over(node)
+
+    def _hand_over(self, node: Any) -> None:
+        """Run a node's post-hooks, and note its writes, while its module call is still open."""
+        for edge in self.graph.get_output_edges(node):
+            users = _metas(edge.to_node)
+            meta = next((x for x in users if tuple(x.shape) == tuple(edge.tensor_shape)), None)
+            self._produced(node, edge.output_port_id, meta or _meta_of(edge))
+        if self.wrote:
+            self.recorder.activations([self.values, self.hooked])
+
+    def _produced(self, node: Any, port: int, meta: Any) -> tuple[Tensor, Tensor]:
+        """A node's result, before and after its post-hooks."""
+        made = self.values.setdefault(node.node_id, {})
+        if isinstance(made, dict) and port not in made:  # An input, a constant, or out of the span.
+            made[port] = self._load(node, meta)
+        raw = made if isinstance(made, Tensor) else made[port]
+        if (node.node_id, port) not in self.hooked:
+            self.hooked[node.node_id, port] = self._hook("post", node, port, raw)
+        return raw, self.hooked[node.node_id, port]
 
     def _edges(self, node: Any) -> dict[int, tuple[Any, int, Any]]:
         """By port: the producer, its port, and the edge. Hooks in between are passed over."""
@@ -155,6 +177,7 @@ class _Walker:
                 made.depends = Depends.DATA
         if made := next((n for n in tape.nodes[start:] if n.kind not in ("after", "constant")), None):
             made.name = node.node_name
+        self.wrote = any(made.writes for made in tape.nodes[start:])
         outputs = self.recorder.activations(result)
         alias = Call(node.node_name, "", None, False, start, len(tape.nodes), inputs, outputs)
         tape.aliases[node.node_name] = alias
@@ -163,18 +186,8 @@ class _Walker:
         if edge is None:
             return self._made_up(meta, opaque=_NO_EDGE)
         source, source_port, link = edge
-        if source.node_id not in self.values:
-            self.values[source.node_id] = {}
-        produced = self.values[source.node_id]
-        if isinstance(produced, dict):  # An input, a constant, or a node outside the span.
-            if source_port not in produced:
-                produced[source_port] = self._load(source, meta or _meta_of(link))
-            raw = produced[source_port]
-        else:
-            raw = produced[source_port] if isinstance(produced, tuple | list) else produced
-        if (source.node_id, source_port) not in self.hooked:
-            self.hooked[source.node_id, source_port] = self._hook("post", source, source_port, raw)
-        value = self._hook("pre", node, port, self.hooked[source.node_id, source_port])
+        raw, hooked = self._produced(source, source_port, meta or _meta_of(link))
+        value = self._hook("pre", node, port, hooked)
         with self.recorder.paused():
             if (value is not raw) != (link.from_node.node_id != source.node_id):
                 raise _stale(node.node_name, "a hook was added or removed since")

@@ -133,7 +133,7 @@ class Tape:
         if call.inputs is not None and call.outputs is not None:
             return call.inputs, call.outputs
         inside = [n for n in self.nodes[call.start : call.stop] if n.depends is Depends.DATA]
-        entering = {s: None for n in inside for s in n.inputs if s not in call}
+        entering = {s: None for n in inside for s in n.inputs if s not in call or s.kind == "input"}
         leaving = [
             n
             for n in inside

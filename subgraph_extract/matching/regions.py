@@ -71,8 +71,7 @@ def cut(
                 f"The output {output.name!r} is not reached from the inputs "
                 f"{quoted(node.name for node in inputs)}. Name inputs that come before it."
             )
-    first, last = (bisect.bisect_left(tape.guards, at, key=_index) for at in (start, stop))
-    guards = [guard for guard in tape.guards[first:last] if guard in reached]
+    guards = _guards(tape, reached, start, stop)
     if sizes_only:
         guards = [guard for guard in guards if _measures_only(guard, given)]
 
@@ -114,6 +113,18 @@ def single_layer(tape: Tape, source: Node, target: Node, names: dict[Node, str])
     while entry is not source and _is_edge(entry):
         entry = entry.args[0]
     return match if entry is source else None
+
+
+def branches_around(match: Match, source: Node, start: int, stop: int) -> bool:
+    """Whether there is a guard that the layer's block would lose. It keeps those of its padding."""
+    tape, own = match.tape, match.tape.calls[(match.pads[0] if match.pads else match.node).call]
+    guards = _guards(tape, _reached(tape, {source}, stop), start, stop) if tape.guards else []
+    return any(g.depends is Depends.DATA or not own.start <= g.index < match.node.index for g in guards)
+
+
+def _guards(tape: Tape, reached: set[Node], start: int, stop: int) -> list[Node]:
+    first, last = (bisect.bisect_left(tape.guards, at, key=_index) for at in (start, stop))
+    return [guard for guard in tape.guards[first:last] if guard in reached]
 
 
 def _measures_only(guard: Node, inputs: set[Node]) -> bool:

@@ -90,7 +90,16 @@ class _QuantizedBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         block = self.block
-        return block._finish(block._call(block._prepare(x), self.weight(), block.bias))
+        call = _gemm if block.layer.kind == "linear" else block._call
+        return block._finish(call(block._prepare(x), self.weight(), block.bias))
+
+
+def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As MatMul, onnxruntime would fuse it into a kernel that quantizes the input too."""
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    if x.dim() == 2:
+        return nn.functional.linear(x, weight, bias)
+    return nn.functional.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
 
 
 def _block(block: Block) -> nn.Module:
@@ -119,6 +128,8 @@ def _region(region: Region) -> Region:
             for source in node.inputs:
                 if not source.depends and source.shape and (grid := weight_grid(source)):
                     changes[source] = _Weight(grid, source.dtype or torch.float32), ()
+            if node.kind == "linear" and node.kwargs["weight"] in changes:
+                node.op = _gemm
     for node, (module, inputs) in changes.items():
         node.kind, node.op, node.call = "module", module, f"quantizer_{node.index}"
         node.args, node.kwargs, node.inputs, node.placed = inputs, {}, inputs, False
