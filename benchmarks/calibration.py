@@ -78,10 +78,10 @@ def measure(model: nn.Module, scheme: str, data: list[Tensor], images: list[Tens
     quantized = quantize(model, data, scheme)
     one_pass = sorted(timed(lambda: [quantized(x) for x in data])[1] for _ in range(3))[1]
     rows = [row("float", model), row("NNCF, uncorrected", quantized)]
-    rows.append(row("NNCF, fast bias correction", quantize(model, data, scheme, corrected=True)))
+    rows.append(row("NNCF, fast bias correction", quantize(model, data, scheme, disable_bias_correction=False)))
     if truth.dim() > 2:
         with se.nncf.plugin():
-            rows.append(row("the same, with the plug-in", quantize(model, data, scheme, corrected=True)))
+            rows.append(row("the same, with the plug-in", quantize(model, data, scheme, disable_bias_correction=False)))
     rows.append(row("calibrate", *timed(lambda: se.calibrate(model, quantized, data))))
     return se.Report(rows, seconds_per_pass=one_pass)
 

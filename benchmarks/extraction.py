@@ -39,7 +39,7 @@ def timed(name: str, model: nn.Module, x: Tensor, rounds: int) -> dict[str, Any]
     if common.installed("nncf"):
         works["nncf"] = functools.partial(peers.nncf_extract, model)
     gc.collect()
-    timings = race({key: functools.partial(work, x) for key, work in works.items()}, x.device, rounds)
+    timings = race({key: functools.partial(work, x) for key, work in works.items()}, x.device, rounds, patience=20)
     ours = timings["ours"]
     row = {"name": name, "ms": ours.median * 1e3, "spread_ms": ours.spread * 1e3, "forward_passes": ours.median / timings["forward"].median}
     if "nncf" in timings:

@@ -56,7 +56,7 @@ def measure(
             totals[key] = totals.get(key, 0) + torch.tensor(timing)
     if dtype == torch.float32 and args.device.type == "cpu" and common.installed("onnxruntime"):
         work = peers.in_onnxruntime(*map(list, zip(*layers.values(), strict=True)))
-        totals["onnxruntime"] = torch.tensor(race({"": work}, args.device, rounds)[""])
+        totals["onnxruntime"] = torch.tensor(race({"": work}, args.device, rounds, patience=5)[""])
     baseline = min((float(totals[key][0]) for key in BASELINES if key in totals), default=float(totals["block"][0]))
     flops = sum(block.layer.flops or 0 for block, _ in layers.values())
     summed = [

@@ -100,7 +100,12 @@ def subject(quick: bool, device: torch.device) -> tuple[nn.Module, Tensor]:
     """What the speed benchmarks run: ResNet-50, quantized by NNCF if that is installed."""
     model, size = (encoder_decoder(4), 16) if quick else (resnet50(), 224)
     x = torch.randn(1, 3, size, size)
-    return (quantize(model, [x], "int8") if common.installed("nncf") else model).to(device), x.to(device)
+    if common.installed("nncf"):
+        import nncf
+
+        # Weights of 7 bits: with 8, integer kernels saturate on processors without VNNI.
+        model = quantize(model, [x], "int8", overflow_fix=nncf.OverflowFix.ENABLE)
+    return model.to(device), x.to(device)
 
 
 def blocks_and_inputs(model: nn.Module, x: Tensor) -> dict[str, tuple[se.Block, Tensor]]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -72,6 +75,18 @@ class Graph:
         return Report(map(_row, self._matches.values()), self.skipped)
 
 
+@contextlib.contextmanager
+def _without_gc() -> Iterator[None]:
+    """Nearly all that a recording allocates stays alive, so collecting meanwhile only costs time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> Graph:
     """Read a model once, as it computes in eval mode. Later changes to it do not show."""
     graph = view(model, example_inputs, nncf_graph)
@@ -80,6 +95,7 @@ def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> 
     return graph
 
 
+@_without_gc()
 def extract_layers(
     model: Any, example_inputs: Any = None, *, batchnorm: str = "frozen"
 ) -> dict[str, Block]:
@@ -117,6 +133,7 @@ def extract_model(
     return build_region(cut, graph._matches.values(), batchnorm)
 
 
+@_without_gc()
 def view(model: Any, example_inputs: Any = None, nncf_graph: Any = None) -> Graph:
     """A graph that still shares its constants' memory with the model."""
     if isinstance(model, Graph):

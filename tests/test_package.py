@@ -72,6 +72,15 @@ def test_a_parameter_subclass_can_be_made_without_its_constructor():
     assert type(torch.Tensor._make_subclass(nn.Parameter, torch.ones(1), False)) is nn.Parameter
 
 
+def test_a_function_mode_can_be_paused():
+    class Refuses(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, *args):
+            raise AssertionError
+
+    with Refuses(), torch._C.DisableTorchFunction():
+        assert torch.ones(1).item() == 1
+
+
 def test_assert_async_raises():
     with pytest.raises(RuntimeError, match="message"):
         torch._assert_async(torch.tensor(False), "message")

@@ -10,13 +10,13 @@ from ..errors import ExtractionError
 from ..frontends.models import clone
 
 
-def quantize(model: nn.Module, batches: Any, scheme: str, corrected: bool = False) -> nn.Module:
+def quantize(model: nn.Module, batches: Any, scheme: str, **settings: Any) -> nn.Module:
     """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
 
-    advanced = nncf.AdvancedQuantizationParameters(disable_bias_correction=not corrected)
-    advanced.batchwise_statistics = False
+    defaults = {"disable_bias_correction": True, "batchwise_statistics": False}
+    advanced = nncf.AdvancedQuantizationParameters(**defaults | settings)
     device = nncf.TargetDevice.ANY
     if scheme == "w4a8":
         advanced.weights_quantization_params = QuantizationParameters(num_bits=4, per_channel=True)

@@ -148,10 +148,10 @@ class _Walker(fx.Interpreter):
 
     def _live_twin(self, n: fx.Node) -> fx.Node | None:
         """PT2E dequantizes a tensor once for each user. To a region, it is still one tensor."""
-        if ops.raw_name(n.target) != "dequantize_per_tensor" or any(map(_writes, n.users)):
+        if ops.raw_name(n.target) != "dequantize_per_tensor" or _may_change(n):
             return None
         twins = (x for x in n.all_input_nodes[0].users if x.target is n.target and x.args == n.args)
-        return next((x for x in twins if x in self.env and not any(map(_writes, x.users))), None)
+        return next((x for x in twins if x in self.env and not _may_change(x)), None)
 
     def _follow_scopes(self, n: fx.Node) -> None:
         """Enter and leave the module calls that the graph flattened."""
@@ -187,8 +187,9 @@ def _without_wrappers(path: str, stack: dict[str, Any]) -> str:
     return path
 
 
-def _writes(node: fx.Node) -> bool:
-    return ops.raw_name(node.target).endswith("_")
+def _may_change(node: fx.Node) -> bool:
+    names = [ops.raw_name(user.target) for user in node.users if user.args[:1] == (node,)]
+    return any(name.endswith("_") or ops.may_alias(name) for name in names)
 
 
 def _has_nodes(values: Any) -> bool:

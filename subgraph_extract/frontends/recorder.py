@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -41,22 +41,15 @@ class Recorder(TorchFunctionMode):
             weakref.WeakKeyDictionary()
         )
         self._journal: dict[int, tuple[Tensor, Tensor]] = {}
-        self._paused = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._paused:
-            return func(*args, **kwargs or {})
         if any(not issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # A toolkit's wrapper: it unpacks itself and calls again.
         return self.record(func, args, kwargs or {})
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        previous, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = previous
+    def paused(self) -> AbstractContextManager[None]:
+        """Calls made in this context are not recorded."""
+        return torch._C.DisableTorchFunction()
 
     def add_input(self, tensor: Tensor, name: str = "") -> Node:
         node = self.builder.append("input", name, depends=Depends.DATA)

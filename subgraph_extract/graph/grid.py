@@ -61,13 +61,16 @@ def holding(grid: Grid, weight: Tensor) -> Grid | None:
     if not weight.numel() or (grid.axis is not None and len(grid.scale) != weight.shape[grid.axis]):
         return None
     scale, zero = grid.broadcast(weight)
-    steps = weight.detach().to(scale.dtype) / scale
-    integers = steps.round()
-    under, over = steps.sub_(integers).aminmax()
-    low, high = (integers.add_(zero) if zero.any() else integers).aminmax()
-    if not (max(-under, over) <= grid._slack(weight.dtype) and grid.qmin <= low and high <= grid.qmax):
+    # Counted from half a step below the range, so that truncation rounds. That saves a buffer.
+    steps = (weight.detach().to(scale.dtype) / scale).add_(zero - grid.qmin + 0.5)
+    low, high = steps.aminmax()
+    if not (low > 0 and high < grid.qmax - grid.qmin + 1):
         return None
-    return dataclasses.replace(grid, _integers=integers.to(storage_type(grid)))
+    counts = steps.to(torch.int16 if grid.bits < 16 else torch.int64)
+    low, high = steps.frac_().aminmax()
+    if max(0.5 - low, high - 0.5) > grid._slack(weight.dtype):
+        return None
+    return dataclasses.replace(grid, _integers=counts.add_(grid.qmin).to(storage_type(grid)))
 
 
 def storage_type(grid: Grid) -> torch.dtype:

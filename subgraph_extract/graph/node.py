@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+_CONTAINERS = (list, tuple, dict, slice)
+
 
 class Depends(IntEnum):
     """What of the model's inputs a value depends on."""
@@ -144,15 +146,15 @@ class Tape:
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to everything inside the containers that calls take."""
+    if not isinstance(value, _CONTAINERS):
+        return function(value)
     if isinstance(value, list):
         return [map_leaves(item, function) for item in value]
     if isinstance(value, tuple):
         return tuple([map_leaves(item, function) for item in value])
     if isinstance(value, dict):
         return {key: map_leaves(item, function) for key, item in value.items()}
-    if isinstance(value, slice):
-        return slice(*map_leaves([value.start, value.stop, value.step], function))
-    return function(value)
+    return slice(*map_leaves([value.start, value.stop, value.step], function))
 
 
 def leaves(value: Any) -> list[Any]:

@@ -26,14 +26,23 @@ class Timing(NamedTuple):
     """The interquartile range."""
 
 
-def race(works: Mapping[str, Work], device: torch.device, rounds: int = 7) -> dict[str, Timing]:
-    """Warm each up, then time them in turns, so that a busy moment slows them all alike."""
+def race(
+    works: Mapping[str, Work], device: torch.device, rounds: int = 7, patience: float = 0.5
+) -> dict[str, Timing]:
+    """Warm each up, then time them in turns, so that a busy moment slows them all alike.
+
+    After three rounds, no more are started once `patience` seconds have gone by.
+    """
     repeats = {}
     for name, work in works.items():
-        work()
-        repeats[name] = min(int(_LEAST_SECONDS / max(seconds(work, device), 1e-6)) + 1, 100)
+        if (taken := seconds(work, device)) < 0.05:  # A first call may have had work to do.
+            taken = seconds(work, device)
+        repeats[name] = min(int(_LEAST_SECONDS / max(taken, 1e-6)) + 1, 100)
     samples: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(max(rounds, 2)):
+    deadline = time.perf_counter() + patience
+    for done in range(max(rounds, 2)):
+        if done >= 3 and time.perf_counter() > deadline:
+            break
         for name, work in works.items():
             samples[name].append(seconds(work, device, repeats[name]))
     quartiles = {name: statistics.quantiles(s, method="inclusive") for name, s in samples.items()}
