@@ -25,7 +25,12 @@ BATCH = 8
 
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--images", type=Path, required=True, help="holds calibration/ and evaluation/, with files named CLASS.jpg")
+    parser.add_argument(
+        "--images",
+        type=Path,
+        required=True,
+        help="holds calibration/ and evaluation/, with files named CLASS.jpg",
+    )
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     args = parser.parse_args(argv)
     size = 32 if args.quick else 224
@@ -37,7 +42,11 @@ def main(argv: list[str] | None = None) -> None:
     reports = {}
     for run in ["decoder:w4a8"] if args.quick else args.runs:
         name, scheme = run.split(":")
-        model = trained_decoder(data, 2 if args.quick else 400) if name == "decoder" else pretrained(name)
+        model = (
+            trained_decoder(data, 2 if args.quick else 400)
+            if name == "decoder"
+            else pretrained(name)
+        )
         reports[run] = measure(model.to(args.device), scheme, data, images, labels)
     common.publish("calibration", reports, args)
 
@@ -62,7 +71,9 @@ def trained_decoder(data: list[Tensor], steps: int) -> nn.Module:
 
 
 @torch.no_grad()
-def measure(model: nn.Module, scheme: str, data: list[Tensor], images: list[Tensor], labels: Tensor) -> se.Report:
+def measure(
+    model: nn.Module, scheme: str, data: list[Tensor], images: list[Tensor], labels: Tensor
+) -> se.Report:
     truth = torch.cat([model(x) for x in images]).cpu()
 
     def row(name: str, candidate: nn.Module, seconds: float | None = None) -> dict[str, Any]:
@@ -73,15 +84,32 @@ def measure(model: nn.Module, scheme: str, data: list[Tensor], images: list[Tens
             for wanted in (labels, truth.argmax(1))
         ]
         passes = seconds and seconds / one_pass
-        return {"name": name, "top1": scores[0], "agreement": scores[1], "sqnr": noise.sqnr, "seconds": seconds, "passes": passes}
+        return {
+            "name": name,
+            "top1": scores[0],
+            "agreement": scores[1],
+            "sqnr": noise.sqnr,
+            "seconds": seconds,
+            "passes": passes,
+        }
 
     quantized = quantize(model, data, scheme)
     one_pass = sorted(timed(lambda: [quantized(x) for x in data])[1] for _ in range(3))[1]
     rows = [row("float", model), row("NNCF, uncorrected", quantized)]
-    rows.append(row("NNCF, fast bias correction", quantize(model, data, scheme, disable_bias_correction=False)))
+    rows.append(
+        row(
+            "NNCF, fast bias correction",
+            quantize(model, data, scheme, disable_bias_correction=False),
+        )
+    )
     if truth.dim() > 2:
         with se.nncf.plugin():
-            rows.append(row("the same, with the plug-in", quantize(model, data, scheme, disable_bias_correction=False)))
+            rows.append(
+                row(
+                    "the same, with the plug-in",
+                    quantize(model, data, scheme, disable_bias_correction=False),
+                )
+            )
     rows.append(row("calibrate", *timed(lambda: se.calibrate(model, quantized, data))))
     return se.Report(rows, seconds_per_pass=one_pass)
 

@@ -12,8 +12,12 @@ import subgraph_extract as se
 def draw(reports: dict[str, se.Report], path: Path) -> None:
     shown = {title: report for title, report in reports.items() if title.startswith("latency")}
     figure = Figure(figsize=(8, 2.2 * len(shown)), layout="constrained")
-    for axes, (title, report) in zip(figure.subplots(len(shown), squeeze=False)[:, 0], shown.items(), strict=True):
-        names, times, spreads = ([row[key] for row in report] for key in ("name", "ms", "spread_ms"))
+    for axes, (title, report) in zip(
+        figure.subplots(len(shown), squeeze=False)[:, 0], shown.items(), strict=True
+    ):
+        names, times, spreads = (
+            [row[key] for row in report] for key in ("name", "ms", "spread_ms")
+        )
         colours = ["#999999" if name.startswith(("NNCF", "onnx")) else "#0072b2" for name in names]
         bars = axes.barh(names, times, xerr=[spread / 2 for spread in spreads], color=colours)
         axes.bar_label(bars, [f"{row['speedup']:.2f}x" for row in report], padding=4)

@@ -22,7 +22,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--device", type=_device, default="auto", help="cpu, cuda or auto")
     result.add_argument("--quick", action="store_true", help="tiny models, and no download")
-    result.add_argument("--output", type=Path, default=Path("benchmark-results"), help="a folder for the results")
+    result.add_argument(
+        "--output", type=Path, default=Path("benchmark-results"), help="a folder for the results"
+    )
     return result
 
 
@@ -44,18 +46,27 @@ def publish(name: str, reports: dict[str, se.Report], args: argparse.Namespace) 
     results = {title: report.to_dict() for title, report in reports.items()}
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / f"{name}.json"
-    path.write_text(json.dumps({"version": 1, **environment(args.device), "results": results}, indent=2))
+    path.write_text(
+        json.dumps({"version": 1, **environment(args.device), "results": results}, indent=2)
+    )
     print(f"\nWrote {path}", file=sys.stderr)
 
 
 def environment(device: torch.device) -> dict[str, Any]:
     processor = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
-        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+        processor = (
+            Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+        )
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     versions = {"python": platform.python_version()}
     for package in ("subgraph-extract", "torch", "nncf", "onnxruntime", "timm", "torchvision"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    hardware = {"device": str(device), "cpu": processor, "threads": torch.get_num_threads(), "gpu": gpu}
+    hardware = {
+        "device": str(device),
+        "cpu": processor,
+        "threads": torch.get_num_threads(),
+        "gpu": gpu,
+    }
     return {"hardware": hardware, "versions": versions}

@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
             from nncf.torch.function_hook import wrap_model
 
             chain = wrap_model(chain)
-        rows.append(timed(f"chain of {units}", chain, torch.randn(1, 4, 8, 8, device=args.device), 3))
+        rows.append(
+            timed(f"chain of {units}", chain, torch.randn(1, 4, 8, 8, device=args.device), 3)
+        )
     times = se.Report(rows, growth_for_ten_times_the_units=rows[2]["ms"] / rows[1]["ms"])
     return {"extraction": times, "memory": memory(model, x)}
 
@@ -39,11 +41,24 @@ def timed(name: str, model: nn.Module, x: Tensor, rounds: int) -> dict[str, Any]
     if common.installed("nncf"):
         works["nncf"] = functools.partial(peers.nncf_extract, model)
     gc.collect()
-    timings = race({key: functools.partial(work, x) for key, work in works.items()}, x.device, rounds, patience=20)
+    timings = race(
+        {key: functools.partial(work, x) for key, work in works.items()},
+        x.device,
+        rounds,
+        patience=20,
+    )
     ours = timings["ours"]
-    row = {"name": name, "ms": ours.median * 1e3, "spread_ms": ours.spread * 1e3, "forward_passes": ours.median / timings["forward"].median}
+    row = {
+        "name": name,
+        "ms": ours.median * 1e3,
+        "spread_ms": ours.spread * 1e3,
+        "forward_passes": ours.median / timings["forward"].median,
+    }
     if "nncf" in timings:
-        row |= {"nncf_ms": timings["nncf"].median * 1e3, "speedup": timings["nncf"].median / ours.median}
+        row |= {
+            "nncf_ms": timings["nncf"].median * 1e3,
+            "speedup": timings["nncf"].median / ours.median,
+        }
     return row
 
 
@@ -58,5 +73,8 @@ def memory(model: nn.Module, x: Tensor) -> se.Report:
         "extract_layers, folded": lambda: se.extract_layers(model, x, batchnorm="folded"),
     }
     peaks = {name: peak_bytes(work, x.device) for name, work in works.items()}
-    rows = [{"name": name, "peak_mb": peak / 1e6, "of_allowance": peak / allowance} for name, peak in peaks.items()]
+    rows = [
+        {"name": name, "peak_mb": peak / 1e6, "of_allowance": peak / allowance}
+        for name, peak in peaks.items()
+    ]
     return se.Report(rows, weights_mb=weights / 1e6)

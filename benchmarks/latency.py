@@ -32,18 +32,29 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
     theirs = peers.nncf_extract(model, x) if common.installed("nncf") else {}
     reports = {}
     for dtype, precision, batch in settings:
-        title = f"{str(dtype).removeprefix('torch.')}{', TF32' * (precision == 'tf32')}, batch {batch}"
+        title = (
+            f"{str(dtype).removeprefix('torch.')}{', TF32' * (precision == 'tf32')}, batch {batch}"
+        )
         print(f"Timing {title}", file=sys.stderr)
         layers = models.blocks_and_inputs(model, x.expand(batch, -1, -1, -1))
         # NNCF has no module for a transposed convolution, and leaves reflect padding outside.
-        layers = {n: pair for n, pair in layers.items() if not theirs or (n in theirs and pair[0].pad is None)}
+        layers = {
+            n: pair
+            for n, pair in layers.items()
+            if not theirs or (n in theirs and pair[0].pad is None)
+        }
         with torch.no_grad(), exact_float32(precision):
-            reports[f"layers: {title}"], reports[f"latency: {title}"] = measure(layers, theirs, dtype, args)
+            reports[f"layers: {title}"], reports[f"latency: {title}"] = measure(
+                layers, theirs, dtype, args
+            )
     return reports
 
 
 def measure(
-    layers: dict[str, tuple[se.Block, Tensor]], theirs: dict[str, nn.Module], dtype: torch.dtype, args: argparse.Namespace
+    layers: dict[str, tuple[se.Block, Tensor]],
+    theirs: dict[str, nn.Module],
+    dtype: torch.dtype,
+    args: argparse.Namespace,
 ) -> tuple[se.Report, se.Report]:
     """A row for each layer, and one for each contender with the sum over layers."""
     rows, totals, rounds = [], {}, 2 if args.quick else 15
@@ -51,20 +62,37 @@ def measure(
         block, x = block.to(dtype), x.to(dtype)
         works, backend = contenders(block, x, theirs.get(name))
         timings = race(works, args.device, rounds)
-        rows.append({**profile(block, x, 3), "backend": backend, **{f"{k} ms": t.median * 1e3 for k, t in timings.items()}})
+        rows.append(
+            {
+                **profile(block, x, 3),
+                "backend": backend,
+                **{f"{k} ms": t.median * 1e3 for k, t in timings.items()},
+            }
+        )
         for key, timing in timings.items():
             totals[key] = totals.get(key, 0) + torch.tensor(timing)
     if dtype == torch.float32 and args.device.type == "cpu" and common.installed("onnxruntime"):
         work = peers.in_onnxruntime(*map(list, zip(*layers.values(), strict=True)))
         totals["onnxruntime"] = torch.tensor(race({"": work}, args.device, rounds, patience=5)[""])
-    baseline = min((float(totals[key][0]) for key in BASELINES if key in totals), default=float(totals["block"][0]))
+    baseline = min(
+        (float(totals[key][0]) for key in BASELINES if key in totals),
+        default=float(totals["block"][0]),
+    )
     flops = sum(block.layer.flops or 0 for block, _ in layers.values())
     summed = [
-        {"name": key, "ms": median * 1e3, "spread_ms": spread * 1e3, "gflop_s": flops / median / 1e9, "speedup": baseline / median}
+        {
+            "name": key,
+            "ms": median * 1e3,
+            "spread_ms": spread * 1e3,
+            "gflop_s": flops / median / 1e9,
+            "speedup": baseline / median,
+        }
         for key, total in totals.items()
         for median, spread in [total.tolist()]
     ]
-    return se.Report(rows), se.Report(summed, baseline="NNCF" if theirs else "block", matmul_gflop_s=matmul_rate(dtype, args))
+    return se.Report(rows), se.Report(
+        summed, baseline="NNCF" if theirs else "block", matmul_gflop_s=matmul_rate(dtype, args)
+    )
 
 
 def contenders(block: se.Block, x: Tensor, theirs: Any) -> tuple[Works, str]:
@@ -72,7 +100,10 @@ def contenders(block: se.Block, x: Tensor, theirs: Any) -> tuple[Works, str]:
     last, calls = channels_last(x), {}
     if theirs is not None:
         calls["NNCF"] = _converted(theirs, lambda t: t.to(x.dtype)), x
-        calls["NNCF, channels-last"] = _converted(theirs, lambda t: channels_last(t.to(x.dtype))), last
+        calls["NNCF, channels-last"] = (
+            _converted(theirs, lambda t: channels_last(t.to(x.dtype))),
+            last,
+        )
     calls["block"] = block, x
     calls["accelerate, default layout"] = se.accelerate(block, x), x
     calls["accelerate"] = (fast := se.accelerate(block, last)), last
@@ -86,7 +117,9 @@ def _converted(module: Any, change: Callable[[Tensor], Tensor]) -> nn.Module:
     if isinstance(module, nn.Sequential):
         return nn.Sequential(*(_converted(part, change) for part in module))
     twin = copy.copy(module)
-    twin.kwargs = {k: change(v.detach()) if isinstance(v, Tensor) else v for k, v in module.kwargs.items()}
+    twin.kwargs = {
+        k: change(v.detach()) if isinstance(v, Tensor) else v for k, v in module.kwargs.items()
+    }
     return twin
 
 

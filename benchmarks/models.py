@@ -15,14 +15,30 @@ from . import common
 ARCHITECTURES = {
     **dict.fromkeys(
         f"timm:{name}"
-        for name in (
-            "resnext50_32x4d tf_efficientnet_b0 mobilenetv3_small_100 convnext_atto regnety_002 "
-            "densenet121 repvgg_a0 ghostnet_100 res2net50_26w_4s nf_resnet26 mixnet_s resnest14d "
-            "vit_tiny_patch16_224 swin_tiny_patch4_window7_224 levit_128s mobilevit_xxs "
-            "mixer_s32_224 hrnet_w18_small"
-        ).split()
+        for name in [
+            "resnext50_32x4d",
+            "tf_efficientnet_b0",
+            "mobilenetv3_small_100",
+            "convnext_atto",
+            "regnety_002",
+            "densenet121",
+            "repvgg_a0",
+            "ghostnet_100",
+            "res2net50_26w_4s",
+            "nf_resnet26",
+            "mixnet_s",
+            "resnest14d",
+            "vit_tiny_patch16_224",
+            "swin_tiny_patch4_window7_224",
+            "levit_128s",
+            "mobilevit_xxs",
+            "mixer_s32_224",
+            "hrnet_w18_small",
+        ]
     ),
-    **dict.fromkeys(f"torchvision:{n}" for n in ("shufflenet_v2_x0_5", "squeezenet1_1", "googlenet")),
+    **dict.fromkeys(
+        f"torchvision:{n}" for n in ("shufflenet_v2_x0_5", "squeezenet1_1", "googlenet")
+    ),
     "torchvision:lraspp_mobilenet_v3_large": (3, 128, 128),
     "torchvision:deeplabv3_mobilenet_v3_large": (3, 128, 128),
     "torchvision:r2plus1d_18": (3, 4, 56, 56),
@@ -42,7 +58,9 @@ def architecture(name: str) -> tuple[nn.Module, Tensor]:
         import torchvision
 
         options = {"weights_backbone": None} if "mobilenet" in model else {}
-        built = torchvision.models.get_model(model, **options, **({"init_weights": False} if model == "googlenet" else {}))
+        built = torchvision.models.get_model(
+            model, **options, **({"init_weights": False} if model == "googlenet" else {})
+        )
     return randomised(built), torch.randn(1, *(ARCHITECTURES.get(name) or (3, 224, 224)))
 
 
@@ -68,7 +86,11 @@ class Bottleneck(nn.Module):
         super().__init__()
         relu = nn.ReLU()
         self.main = nn.Sequential(
-            conv_bn(inputs, width, 1), relu, conv_bn(width, width, 3, stride), relu, conv_bn(width, 4 * width, 1)
+            conv_bn(inputs, width, 1),
+            relu,
+            conv_bn(width, width, 3, stride),
+            relu,
+            conv_bn(width, 4 * width, 1),
         )
         self.skip = nn.Identity() if inputs == 4 * width else conv_bn(inputs, 4 * width, 1, stride)
 
@@ -89,11 +111,15 @@ def resnet50() -> nn.Module:
         for position in range(count):
             parts.append(Bottleneck(inputs, width, 2 if width > 64 and not position else 1))
             inputs = 4 * width
-    return randomised(nn.Sequential(*parts, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000)))
+    return randomised(
+        nn.Sequential(*parts, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 1000))
+    )
 
 
 def chain(units: int) -> nn.Module:
-    return randomised(nn.Sequential(*(nn.Sequential(conv_bn(4, 4, 3), nn.ReLU()) for _ in range(units))))
+    return randomised(
+        nn.Sequential(*(nn.Sequential(conv_bn(4, 4, 3), nn.ReLU()) for _ in range(units)))
+    )
 
 
 def subject(quick: bool, device: torch.device) -> tuple[nn.Module, Tensor]:

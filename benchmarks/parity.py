@@ -21,14 +21,20 @@ MODES = ("frozen", "folded", "omitted")
 
 def main(argv: list[str] | None = None) -> int:
     parser = common.parser(__doc__)
-    parser.add_argument("--architectures", action="store_true", help="25 of timm's and torchvision's, in place of the pretrained ResNets")
+    parser.add_argument(
+        "--architectures",
+        action="store_true",
+        help="25 of timm's and torchvision's, in place of the pretrained ResNets",
+    )
     args = parser.parse_args(argv)
     reports = run(args, download=not args.architectures, zoo=args.architectures)
     common.publish("parity", reports, args)
     return 0 if reports["parity"].summary["ok"] else 1
 
 
-def run(args: argparse.Namespace, download: bool = False, zoo: bool = False) -> dict[str, se.Report]:
+def run(
+    args: argparse.Namespace, download: bool = False, zoo: bool = False
+) -> dict[str, se.Report]:
     reports = {}
     for name, model, x in sources(args.quick, download, zoo):
         print(f"Checking {name}", file=sys.stderr)
@@ -38,7 +44,11 @@ def run(args: argparse.Namespace, download: bool = False, zoo: bool = False) -> 
             "name": name,
             "layers": len(report),
             "skipped": len(report.skipped),
-            **{key: max(row[key] for row in report) for key in (*MODES, "onnxruntime") if key in report.rows[0]},
+            **{
+                key: max(row[key] for row in report)
+                for key in (*MODES, "onnxruntime")
+                if key in report.rows[0]
+            },
             "ok": report.summary["ok"],
         }
         for name, report in reports.items()
@@ -66,15 +76,24 @@ def check(model: nn.Module, x: Tensor) -> se.Report:
     rows: dict[str, dict] = {}
     for mode in MODES:
         for row in (report := se.verify(model, x, batchnorm=mode)):
-            rows.setdefault(row["name"], {"name": row["name"], "kind": row["kind"]})[mode] = row["error"]
+            rows.setdefault(row["name"], {"name": row["name"], "kind": row["kind"]})[mode] = row[
+                "error"
+            ]
     if common.installed("onnxruntime") and common.installed("onnxscript"):
         with exact_float32():
-            found, blocks = next(se.capture(model, [x])), se.extract_layers(model, x, batchnorm="folded")
-        outputs = peers.in_onnxruntime([block.cpu() for block in blocks.values()], [found[name][0] for name in blocks])()
+            found, blocks = (
+                next(se.capture(model, [x])),
+                se.extract_layers(model, x, batchnorm="folded"),
+            )
+        outputs = peers.in_onnxruntime(
+            [block.cpu() for block in blocks.values()], [found[name][0] for name in blocks]
+        )()
         for name, y in zip(blocks, outputs, strict=True):
             rows[name]["onnxruntime"] = relative_error(y, found[name][1].cpu())
     for row in rows.values():
-        row["ok"] = all(error <= tolerance(x.dtype) for error in row.values() if isinstance(error, float))
+        row["ok"] = all(
+            error <= tolerance(x.dtype) for error in row.values() if isinstance(error, float)
+        )
     return se.Report(rows.values(), report.skipped, ok=all(row["ok"] for row in rows.values()))
 
 

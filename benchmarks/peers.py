@@ -47,5 +47,8 @@ def in_onnxruntime(blocks: list[se.Block], inputs: list[Tensor]) -> Callable[[],
     with tempfile.TemporaryDirectory() as folder:
         se.export_onnx(_Side(blocks), tuple(inputs), path := Path(folder, "blocks.onnx"))
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feed = {given.name: x.cpu().contiguous().numpy() for given, x in zip(session.get_inputs(), inputs, strict=True)}
+    feed = {
+        given.name: x.cpu().contiguous().numpy()
+        for given, x in zip(session.get_inputs(), inputs, strict=True)
+    }
     return lambda: [torch.from_numpy(y) for y in session.run(None, feed)]

@@ -30,7 +30,9 @@ def main() -> tuple[float, float]:
 
     def loss(batches):
         rounded = {"weight": snap(block.weight)}  # Gradients pass straight through the rounding.
-        return sum(F.mse_loss(functional_call(block, rounded, x), y) for x, y in batches) / len(batches)
+        return sum(F.mse_loss(functional_call(block, rounded, x), y) for x, y in batches) / len(
+            batches
+        )
 
     optimizer = torch.optim.Adam(block.parameters(), lr=3e-5)
     first = best = loss(validation).item()

@@ -59,7 +59,9 @@ def _pack_four_bits(graph: onnx.GraphProto) -> None:
                 wide = stored[node.input[position]]
                 signed = wide.data_type == onnx.TensorProto.INT8
                 kind = onnx.TensorProto.INT4 if signed else onnx.TensorProto.UINT4
-                values = onnx.numpy_helper.to_array(wide).astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+                values = onnx.numpy_helper.to_array(wide).astype(
+                    onnx.helper.tensor_dtype_to_np_dtype(kind)
+                )
                 node.input[position] = f"{node.output[0]}.{position}"
                 graph.initializer.append(onnx.numpy_helper.from_array(values, node.input[position]))
 

@@ -77,7 +77,7 @@ class Graph:
 
 @contextlib.contextmanager
 def _without_gc() -> Iterator[None]:
-    """Nearly all that a recording allocates stays alive, so collecting meanwhile only costs time."""
+    """Nearly all that a recording allocates stays alive, so collecting only costs time."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -27,7 +27,9 @@ def extract_model(
     model: nn.Module, graph: Any, input_nodes: list[str], output_nodes: list[str]
 ) -> nn.Module:
     """NNCF 3's `extract_model`, for any region. It reads only that region, as it is now."""
-    return extraction.extract_model(_view(model, graph, input_nodes, output_nodes), input_nodes, output_nodes)
+    return extraction.extract_model(
+        _view(model, graph, input_nodes, output_nodes), input_nodes, output_nodes
+    )
 
 
 @contextlib.contextmanager
@@ -74,7 +76,9 @@ def _view(model: nn.Module, graph: Any, inputs: list[str], outputs: list[str]) -
 
 
 def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: list[Any]) -> Any:
-    inputs, outputs = ([x if isinstance(x, str) else x[0] for x in end] for end in (inputs, outputs))
+    inputs, outputs = (
+        [x if isinstance(x, str) else x[0] for x in end] for end in (inputs, outputs)
+    )
     from nncf.common.logging import nncf_logger
 
     try:
@@ -87,7 +91,9 @@ def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: lis
         weight = region._matches[block.layer.name].weight
         while weight.kind not in ops.QUANTIZERS and weight.inputs:
             weight = weight.inputs[0]
-        return _WeightError(block, evaluate(weight.args[0] if weight.args else constants_of(weight)[0]))
+        return _WeightError(
+            block, evaluate(weight.args[0] if weight.args else constants_of(weight)[0])
+        )
     except ExtractionError as error:
         nncf_logger.warning(f"The bias of {inputs[0]!r} is not corrected: {error}")
         return None
@@ -102,7 +108,10 @@ def _patch_points() -> tuple[Any, Any]:
 
         extracts = list(inspect.signature(torch_backend.extract_model).parameters)
         measures = list(inspect.signature(algorithm.FastBiasCorrection._get_bias_shift).parameters)
-        if extracts == ["model", "graph", "input_nodes", "output_nodes"] and measures[1:3] == ["model", "input_blob"]:
+        if extracts == ["model", "graph", "input_nodes", "output_nodes"] and measures[1:3] == [
+            "model",
+            "input_blob",
+        ]:
             return torch_backend, algorithm.FastBiasCorrection
     except (ImportError, AttributeError):
         pass

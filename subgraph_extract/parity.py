@@ -43,13 +43,23 @@ def verify(
     with exact_float32(), torch.no_grad():
         graph = view(source, require_inputs(example_inputs))
         if blocks is None:
-            blocks = extract_layers(model if isinstance(model, Graph) else graph, batchnorm=batchnorm)
+            blocks = extract_layers(
+                model if isinstance(model, Graph) else graph, batchnorm=batchnorm
+            )
         pairs = tapped(graph, example_inputs, list(blocks), batchnorm)
         for name, block in blocks.items():
             x, expected = pairs.pop(name)
             error, limit = relative_error(block(x), expected), tolerance(expected.dtype)
             kind = graph._matches[name].node.kind
-            rows.append({"name": name, "kind": kind, "error": error, "tolerance": limit, "ok": error <= limit})
+            rows.append(
+                {
+                    "name": name,
+                    "kind": kind,
+                    "error": error,
+                    "tolerance": limit,
+                    "ok": error <= limit,
+                }
+            )
     return Parity(rows, graph.skipped, ok=all(row["ok"] for row in rows))
 
 
@@ -66,7 +76,9 @@ def tapped(
     ends = {}
     for name in names:
         if name not in graph._matches:
-            raise ExtractionError(f"No layer {name!r} runs on these inputs. {suggest(name, graph._matches)}")
+            raise ExtractionError(
+                f"No layer {name!r} runs on these inputs. {suggest(name, graph._matches)}"
+            )
         match = graph._matches[name]
         ends[name] = match.input.name, match.output(batchnorm).name
     seen, _ = observe(source_of(graph), inputs, {end for pair in ends.values() for end in pair})
@@ -85,7 +97,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     finite = expected.isfinite()
     if not finite.all():
         alike = (actual == expected) | (actual.isnan() & expected.isnan())
-        return relative_error(actual[finite], expected[finite]) if alike[~finite].all() else math.inf
+        return (
+            relative_error(actual[finite], expected[finite]) if alike[~finite].all() else math.inf
+        )
     if not expected.numel():
         return 0.0
     wide = torch.promote_types(expected.dtype, torch.float32)

@@ -31,10 +31,14 @@ def capture_program(
         for x in (x for x, b in zip(inputs, batched, strict=True) if b):
             shapes[x] = {0: torch.export.Dim.AUTO}
     elif any(batched):
-        warnings.warn(f"The module only holds for a batch of {batch[0]}, and is exported so.", stacklevel=3)
+        warnings.warn(
+            f"The module only holds for a batch of {sum(batch)}, and is exported so.", stacklevel=3
+        )
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return torch.export.export(stand_in or module, inputs, dynamic_shapes=shapes, strict=False)
+            return torch.export.export(
+                stand_in or module, inputs, dynamic_shapes=shapes, strict=False
+            )
     except Exception as error:
         raise ExtractionError(
             f"torch.export cannot capture this module: {str(error).strip().splitlines()[0]}\n"

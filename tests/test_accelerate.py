@@ -15,7 +15,9 @@ from subgraph_extract.speed.timing import peak_bytes
 from .cases import CASES
 from .helpers import Small, close, images, nncf_quantized, randomised
 
-on_x86 = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs oneDNN on x86")
+on_x86 = pytest.mark.skipif(
+    "AVX" not in torch.backends.cpu.get_cpu_capability(), reason="needs oneDNN on x86"
+)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -27,12 +29,19 @@ def test_every_case_agrees_at_other_shapes(case, device):
         assert fast.backend == fast.acceleration_report.summary["backend"]
         first = fast(entering.to(device))
         fast(2 * entering.to(device))
-        close(first.cpu(), leaving, 4e-2 if case.name == "bfloat16" else 1e-4 if device.type == "cpu" else 1e-2)
+        close(
+            first.cpu(),
+            leaving,
+            4e-2 if case.name == "bfloat16" else 1e-4 if device.type == "cpu" else 1e-2,
+        )
 
 
 LAYERS = {
     "conv1d": (lambda: nn.Conv1d(4, 4, 3, 2), (2, 4, 9)),
-    "conv2d": (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=2, padding_mode="reflect"), (2, 4, 8, 8)),
+    "conv2d": (
+        lambda: nn.Conv2d(4, 4, 3, padding=1, groups=2, padding_mode="reflect"),
+        (2, 4, 8, 8),
+    ),
     "conv3d": (lambda: nn.Conv3d(4, 4, 2), (2, 4, 4, 4, 4)),
     "pointwise": (lambda: nn.Conv2d(4, 4, 1, 2), (2, 4, 8, 8)),
     "transposed": (lambda: nn.ConvTranspose2d(4, 4, 3, 2, 1, 1, groups=2), (2, 4, 8, 8)),
@@ -43,7 +52,11 @@ LAYERS = {
 @pytest.mark.parametrize(
     ("kernel", "layer"),
     [
-        *(pytest.param(kernels.Prepacked, layer, marks=on_x86) for layer in LAYERS if layer != "conv1d"),
+        *(
+            pytest.param(kernels.Prepacked, layer, marks=on_x86)
+            for layer in LAYERS
+            if layer != "conv1d"
+        ),
         *((kernels.CudaGraph, layer) for layer in LAYERS),
         (kernels.Pointwise, "pointwise"),
         (kernels.ChannelsLast, "transposed"),
@@ -51,7 +64,10 @@ LAYERS = {
 )
 def test_each_kernel_holds_at_other_shapes_and_survives_copying(kernel, layer, device):
     make, shape = LAYERS[layer]
-    model, x = randomised(nn.Sequential(make(), nn.SyncBatchNorm(4))).to(device), torch.randn(shape, device=device)
+    model, x = (
+        randomised(nn.Sequential(make(), nn.SyncBatchNorm(4))).to(device),
+        torch.randn(shape, device=device),
+    )
     fast = kernel(folded(se.extract_layers(model, x)["0"]), x)
     limit = 1e-4 if device.type == "cpu" else 1e-2  # TF32 is on by default.
     for other in (x, x[:1], torch.randn(3, 4, *(size + 3 for size in shape[2:]), device=device)):
@@ -78,7 +94,11 @@ def test_int8_agrees_on_the_quantized_models_own_inputs(name):
 
 
 def test_wrong_and_missing_candidates_are_dropped(monkeypatch):
-    monkeypatch.setattr(kernels.ChannelsLast, "run", lambda self, block, x: block._call(x, -block.weight, block.bias))
+    monkeypatch.setattr(
+        kernels.ChannelsLast,
+        "run",
+        lambda self, block, x: block._call(x, -block.weight, block.bias),
+    )
     monkeypatch.setattr(kernels.Prepacked, "run", lambda *_: torch.ops.mkldnn.no_such_call())
     block = se.extract_layers(Small(), images())["conv"]
     report = se.accelerate(block, torch.zeros(1, 3, 8, 8)).acceleration_report

@@ -27,7 +27,9 @@ def test_bad_names(inputs, outputs, message):
 
 
 def test_ambiguous_names():
-    model = Net(lambda m, x: m.relu(m.b(m.a(x)).relu()), a=Residual(3), b=Residual(3), relu=nn.ReLU())
+    model = Net(
+        lambda m, x: m.relu(m.b(m.a(x)).relu()), a=Residual(3), b=Residual(3), relu=nn.ReLU()
+    )
     with pytest.raises(se.ExtractionError, match=r"ambiguous.*'[ab].conv1'"):
         se.extract_model(model, ["conv1"], ["b"], example_inputs=images())
     with pytest.raises(se.ExtractionError, match=r"ambiguous.*relu@0"):
@@ -59,7 +61,10 @@ def test_bad_example_inputs(example, message):
         (lambda: Small().to("meta"), "meta device"),
         (lambda: nn.Sequential(nn.LazyConv2d(4, 3)), "uninitialised"),
         (lambda: torch.export.export(Small().train(), (images(),)), "training mode"),
-        (lambda: torch.export.export(Small().train(), (images(),)).run_decompositions(), "training"),
+        (
+            lambda: torch.export.export(Small().train(), (images(),)).run_decompositions(),
+            "training",
+        ),
         (lambda: torch.export.export(Small(), (images(size=9),)), "exported for"),
         (lambda: Small().state_dict(), "load it into its model"),
     ],

@@ -44,7 +44,9 @@ def test_calibration(tmp_path):
             pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(tmp_path / folder / f"{number}.jpg")
     calibration.main(["--quick", "--images", str(tmp_path), "--output", str(tmp_path)])
-    rows = json.loads((tmp_path / "calibration.json").read_text())["results"]["decoder:w4a8"]["layers"]
+    rows = json.loads((tmp_path / "calibration.json").read_text())["results"]["decoder:w4a8"][
+        "layers"
+    ]
     assert rows[-1]["sqnr"] > rows[1]["sqnr"]
 
 

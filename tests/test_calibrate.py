@@ -14,7 +14,7 @@ import subgraph_extract as se
 from subgraph_extract.calibration.patches import Patches
 
 from .cases import CASES
-from .helpers import LAYERS, Net, Small, close, images, nncf_quantized, pt2e, unchanged
+from .helpers import LAYERS, Net, Small, close, nncf_quantized, pt2e, unchanged
 from .test_cases import Root
 from .test_quantizers import conv_bn_relu, fx_qat
 
@@ -31,7 +31,12 @@ def error(model, exact, data):
 @given(st.data())
 def test_patches_times_the_matrix_is_the_layer(data):
     rank, groups, stride, dilation, kernel = (data.draw(st.integers(1, 3)) for _ in range(5))
-    options = {"groups": groups, "stride": stride, "dilation": dilation, "padding": data.draw(st.integers(0, 2))}
+    options = {
+        "groups": groups,
+        "stride": stride,
+        "dilation": dilation,
+        "padding": data.draw(st.integers(0, 2)),
+    }
     if transposed := data.draw(st.booleans()):
         options["output_padding"] = data.draw(st.integers(0, stride - 1))
     elif stride == 1 and data.draw(st.booleans()):
@@ -40,7 +45,9 @@ def test_patches_times_the_matrix_is_the_layer(data):
     model = nn.Sequential(kind(2 * groups, 3 * groups, kernel, bias=False, **options))
     x = torch.randn(2, 2 * groups, *range(7, 7 + rank))
     patches, y = Patches(se.extract_layers(model, x)["0"]), model(x).detach()
-    rows = patches.rows(x, y.shape, *torch.unravel_index(torch.arange(y[:, 0].numel()), y.flatten(2)[:, 0].shape))
+    rows = patches.rows(
+        x, y.shape, *torch.unravel_index(torch.arange(y[:, 0].numel()), y.flatten(2)[:, 0].shape)
+    )
     matrix = patches.matrix(model[0].weight.data)
     close((rows @ matrix.mT).transpose(0, 1).flatten(1), y.movedim(1, -1).flatten(0, -2))
     close(patches.total(x), rows.sum(1))
@@ -80,12 +87,20 @@ def test_each_step_does_its_own_job():
     assert error(rounded, model, data) < error(quantized, model, data) / 2
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c.dtype == torch.float32 and "quant" not in c.name], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c.dtype == torch.float32 and "quant" not in c.name],
+    ids=lambda case: case.name,
+)
 def test_no_case_gets_worse(case):
     model, data = Root(case.make()[0]).eval(), correlated(6, case.shape)
     quantized = Root(case.make()[0]).eval()
     for module in quantized.modules():
-        if isinstance(module, nn.modules.conv._ConvNd | nn.Linear) and case.name not in ("pruned", "weight_norm", "weight_standardised"):
+        if isinstance(module, nn.modules.conv._ConvNd | nn.Linear) and case.name not in (
+            "pruned",
+            "weight_norm",
+            "weight_standardised",
+        ):
             nn.utils.parametrize.register_parametrization(module, "weight", Coarse())
         elif isinstance(module, nn.Conv2d):
             module.bias.data += 0.1
@@ -110,7 +125,9 @@ def test_pt2e(program):
     with unchanged(quantized):
         better = se.calibrate(model, source, data)
     assert isinstance(better, torch.export.ExportedProgram if program else torch.fx.GraphModule)
-    assert error(better.module() if program else better, model, data) < error(quantized, model, data)
+    assert error(better.module() if program else better, model, data) < error(
+        quantized, model, data
+    )
 
 
 def test_qat_with_its_observers_still_on():
@@ -133,7 +150,12 @@ def test_pruned_weights_stay_zero():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_dead_channels_and_few_samples(count):
-    model = Net(lambda m, x: m.b(m.bn(m.a(x)).relu()), a=nn.Linear(64, 32), bn=nn.BatchNorm1d(32), b=nn.Linear(32, 4))
+    model = Net(
+        lambda m, x: m.b(m.bn(m.a(x)).relu()),
+        a=nn.Linear(64, 32),
+        bn=nn.BatchNorm1d(32),
+        b=nn.Linear(32, 4),
+    )
     model.bn.weight.data[:4], model.bn.bias.data[:8] = 0, -50
     data = [torch.randn(count, 64)]
     quantized = nncf_quantized(model, data, 4)
@@ -143,7 +165,9 @@ def test_dead_channels_and_few_samples(count):
 def test_the_budget_does_not_change_the_result():
     model, data = Small(), [*correlated(3), *correlated(1, (1, 3, 10, 9))]
     quantized = nncf_quantized(model, data[:3], 4)
-    first, second = (se.calibrate(model, quantized, data, memory_budget=n).state_dict() for n in (0, 2**30))
+    first, second = (
+        se.calibrate(model, quantized, data, memory_budget=n).state_dict() for n in (0, 2**30)
+    )
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
@@ -177,7 +201,9 @@ def distributed_problem():
     model = Small(2)
     quantized = copy.deepcopy(model)
     for name in LAYERS:
-        nn.utils.parametrize.register_parametrization(quantized.get_submodule(name), "weight", Coarse())
+        nn.utils.parametrize.register_parametrization(
+            quantized.get_submodule(name), "weight", Coarse()
+        )
     return model, quantized, correlated(5)
 
 

@@ -52,7 +52,12 @@ def test_each_batch_has_the_layers_of_its_branch():
 
 @pytest.mark.parametrize(
     ("data", "layers", "message"),
-    [([], None, "empty"), (torch.ones(2, 8), None, r"\[batch\]"), ([torch.ones(2, 8)], ["1"], "Did you mean|Known"), ([torch.ones(2, 8)], "0", "not a string")],
+    [
+        ([], None, "empty"),
+        (torch.ones(2, 8), None, r"\[batch\]"),
+        ([torch.ones(2, 8)], ["1"], "Did you mean|Known"),
+        ([torch.ones(2, 8)], "0", "not a string"),
+    ],
 )
 def test_bad_input(data, layers, message):
     with pytest.raises(se.ExtractionError, match=message):

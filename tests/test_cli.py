@@ -1,6 +1,7 @@
 """The command line, as a user types it."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -25,7 +26,7 @@ SMALL = "tests.helpers:Small --input-shape 1x3x8x8"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder. Gives the JSON report, or else what went to stderr."""
+    """Runs a command line in an empty folder. Gives the JSON report, or else the error."""
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):
@@ -43,11 +44,19 @@ def names(report):
 
 @pytest.fixture
 def photos(tmp_path):
-    files = {"a/1.JPG": "RGB", "a/deep/2.png": "L", "b/3.jpeg": "CMYK", "b/4.PNG": "RGBA", "5.gif": "P"}
+    files = {
+        "a/1.JPG": "RGB",
+        "a/deep/2.png": "L",
+        "b/3.jpeg": "CMYK",
+        "b/4.PNG": "RGBA",
+        "5.gif": "P",
+    }
     for number, (name, mode) in enumerate(files.items()):
         path = tmp_path / "photos" / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        pixels = np.random.default_rng(number).integers(256, size=(9 + number, 20 - number, 3), dtype=np.uint8)
+        pixels = np.random.default_rng(number).integers(
+            256, size=(9 + number, 20 - number, 3), dtype=np.uint8
+        )
         Image.fromarray(pixels).convert(mode).save(path)
     for stray in ("notes.txt", "a/._1.JPG", ".DS_Store"):
         (tmp_path / "photos" / stray).write_text("not an image")
@@ -55,19 +64,25 @@ def photos(tmp_path):
 
 
 def test_help_needs_no_torch():
-    code = "import sys, subgraph_extract.cli as c\ntry: c.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
+    code = "import sys, subgraph_extract.cli as c\n"
+    code += "try: c.main(['--help'])\nfinally: assert 'torch' not in sys.modules"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0 and "examples:" in done.stdout
 
 
-@pytest.mark.parametrize("model", ["timm:test_resnet", "torchvision:squeezenet1_1", "torchvision:lraspp_mobilenet_v3_large"])
+@pytest.mark.parametrize(
+    "model",
+    ["timm:test_resnet", "torchvision:squeezenet1_1", "torchvision:lraspp_mobilenet_v3_large"],
+)
 def test_zoo_models_know_their_input_and_announce_random_weights(run, model):
     assert len(run(f"list {model}")["layers"]) > 5
     assert "random weights" in run.err
 
 
 def test_a_file_and_an_exported_program(run):
-    Path("net.py").write_text("from torch import nn\ndef build():\n    print('noise')\n    return nn.Sequential(nn.Linear(4, 2))")
+    Path("net.py").write_text(
+        "from torch import nn\ndef build():\n    print('noise')\n    return nn.Linear(4, 2)"
+    )
     assert run("verify net.py:build --input-shape 3,4")["ok"] is True
     torch.export.save(torch.export.export(Small(), (images(),)), "small.pt2")
     assert names(run("profile small.pt2 --layers res f*")) == ["res.conv1", "res.conv2", "fc"]
@@ -82,7 +97,10 @@ SAVERS = {
     "bare": lambda state: torch.save(state, "w"),
     "safetensors": lambda state: safetensors.torch.save_file(state, "w"),
     "nested": lambda state: torch.save({"epoch": 3, "ema": state, "optimizer": {"lr": 1}}, "w"),
-    "wrapped": lambda state: torch.save({"model": {f"module.{k.replace('res.', 'res._orig_mod.')}": v for k, v in state.items()}}, "w"),
+    "wrapped": lambda state: torch.save(
+        {"model": {f"module.{k.replace('res.', 'res._orig_mod.')}": v for k, v in state.items()}},
+        "w",
+    ),
     "half": lambda state: torch.save({k: v.half() for k, v in state.items()}, "w"),
 }
 
@@ -92,14 +110,17 @@ def test_checkpoints_reach_the_extracted_files(run, form):
     model = Small().half().float()
     SAVERS[form](model.state_dict())
     manifest = run(f"extract {SMALL} --checkpoint w --layers up --batchnorm folded --output out")
-    assert manifest == json.loads(Path("out/manifest.json").read_text()) and manifest["version"] == 1
+    assert (
+        manifest == json.loads(Path("out/manifest.json").read_text()) and manifest["version"] == 1
+    )
     x, y = boundary(model, images(3), "up", "up_bn")
     close(torch.export.load("out/up.pt2").module()(x), y)
 
 
 def test_files_load_without_this_library(run):
     run("extract timm:tf_mobilenetv3_small_minimal_100 --layers conv_stem --output out")
-    code = "import sys, torch; torch.export.load('out/conv_stem.pt2').module()(torch.ones(1, 3, 224, 224)); assert 'subgraph_extract' not in sys.modules"
+    code = "import sys, torch; block = torch.export.load('out/conv_stem.pt2').module();"
+    code += "block(torch.ones(1, 3, 224, 224)); assert 'subgraph_extract' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -121,10 +142,14 @@ def test_bad_checkpoints(run):
 def test_calibrate_writes_a_checkpoint_that_the_other_commands_read(run, photos, file):
     summary = run(f"calibrate {SMALL} --quantize w4a8 --data photos --batch-size 2 --output {file}")
     assert summary["output_sqnr_after"] > summary["output_sqnr_before"]
-    report = run(f"compare {SMALL} --quantized {file} --data photos --html page.html --sort isolated_sqnr")
+    report = run(
+        f"compare {SMALL} --quantized {file} --data photos --html page.html --sort isolated_sqnr"
+    )
     assert report["output_sqnr"] == pytest.approx(summary["output_sqnr_after"], abs=0.5)
     assert "<svg" in Path("page.html").read_text()
-    (row,) = run(f"extract {SMALL} --checkpoint {file} --layers conv --format onnx --output out")["layers"]
+    (row,) = run(f"extract {SMALL} --checkpoint {file} --layers conv --format onnx --output out")[
+        "layers"
+    ]
     assert row["bits"] == 4 and Path("out", row["file"]).exists()
 
 
@@ -134,13 +159,18 @@ def test_calibrate_under_torchrun(run):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m subgraph_extract"
+    launch = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "
+    launch += f"--master-port {port} -m subgraph_extract"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        done = subprocess.run([sys.executable, *f"{launch} {line} two.pt".split()], capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *f"{launch} {line} two.pt".split()], capture_output=True, text=True
+        )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)["output_sqnr_after"] == pytest.approx(run(f"{line} one.pt")["output_sqnr_after"], abs=0.01)
+    assert json.loads(done.stdout)["output_sqnr_after"] == pytest.approx(
+        run(f"{line} one.pt")["output_sqnr_after"], abs=0.01
+    )
 
 
 def test_image_folders(run, photos):
@@ -174,7 +204,9 @@ def awkward_names():
 
 def test_names_never_leave_the_folder(run):
     rows = run("extract tests.test_cli:awkward_names --input-shape 1x2 --output out")["layers"]
-    assert {row["file"] for row in rows} | {outputs.MANIFEST} == {path.name for path in Path("out").iterdir()}
+    assert {row["file"] for row in rows} | {outputs.MANIFEST} == {
+        path.name for path in Path("out").iterdir()
+    }
     assert len({row["file"].lower() for row in rows}) == 3
 
 
@@ -199,11 +231,17 @@ def test_config(run):
     line = "extract tests.helpers:Small --config run.yaml --layers fc --overwrite --output out"
     assert run(line)["batchnorm"] == "folded"
     assert run(f"{line} --batchnorm omitted")["batchnorm"] == "omitted"
-    Path("run.json").write_text(json.dumps({"model": {"type": "tests.helpers:Small", "groups": 2}, "input_shape": [1, 3, 8, 8]}))
+    Path("run.json").write_text(
+        json.dumps(
+            {"model": {"type": "tests.helpers:Small", "groups": 2}, "input_shape": [1, 3, 8, 8]}
+        )
+    )
     assert run("list --config run.json")["layers"][3]["parameters"] == 8 * 4 * 9 + 8
 
 
-BOMB = "a: &a [1, 1]\n" + "".join(f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40))
+BOMB = "a: &a [1, 1]\n" + "".join(
+    f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)
+)
 
 
 @pytest.mark.parametrize(
@@ -220,8 +258,6 @@ BOMB = "a: &a [1, 1]\n" + "".join(f"{'a' * (n + 1)}: &{'a' * (n + 1)} [*{'a' * n
     ],
 )
 def test_bad_configs(run, text, message):
-    import re
-
     Path("run.yaml").write_text(text)
     assert re.search(message, run("list --config run.yaml", 2))
 

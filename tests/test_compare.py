@@ -25,17 +25,24 @@ def test_the_figures_are_those_of_the_sources():
     assert [row["name"] for row in report] == LAYERS
     for name, (x, y) in exact.items():
         error = (noisy[name][1] - y).transpose(0, 1).flatten(1)
-        assert report[name]["weight_sqnr"] == pytest.approx(sqnr(blocks[1][name].weight, blocks[0][name].weight), 1e-3)
+        assert report[name]["weight_sqnr"] == pytest.approx(
+            sqnr(blocks[1][name].weight, blocks[0][name].weight), 1e-3
+        )
         assert report[name]["isolated_sqnr"] == pytest.approx(sqnr(blocks[1][name](x), y), 1e-3)
         assert report[name]["accumulated_sqnr"] == pytest.approx(sqnr(noisy[name][1], y), 1e-3)
-        assert report[name]["mean_shift"] == pytest.approx(float(error.mean(1).square().mean().sqrt()), 1e-2)
+        assert report[name]["mean_shift"] == pytest.approx(
+            float(error.mean(1).square().mean().sqrt()), 1e-2
+        )
     worst = min(report, key=lambda row: row["isolated_sqnr"])
     assert report.sorted("isolated_sqnr").rows[0] == worst
 
 
 def test_it_pairs_layers_whose_batch_norm_is_folded_in_one_model():
     model, x = Small(), images()
-    for exact, quantized in [(model, pt2e(model, x)), (se.fold_batchnorm(model, x), nncf_quantized(model, [x]))]:
+    for exact, quantized in [
+        (model, pt2e(model, x)),
+        (se.fold_batchnorm(model, x), nncf_quantized(model, [x])),
+    ]:
         report = se.compare(exact, quantized, [x])
         assert min(row[key] for row in report for key in ("weight_sqnr", "accumulated_sqnr")) > 25
 

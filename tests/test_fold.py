@@ -95,7 +95,9 @@ def test_what_would_go_wrong_is_left_and_reported(forward, reason):
 
 def test_shared_heads_tied_weights_and_two_batch_norms_in_a_row():
     head = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.BatchNorm2d(3))
-    model = Net(lambda m, x: m.head(m.head(x).relu()) + m.tied(x), head=head, tied=nn.Conv2d(3, 3, 1))
+    model = Net(
+        lambda m, x: m.head(m.head(x).relu()) + m.tied(x), head=head, tied=nn.Conv2d(3, 3, 1)
+    )
     model.tied.weight = head[0].weight
     folded = se.fold_batchnorm(model, x := images())
     assert not norms(folded)
@@ -109,7 +111,13 @@ def test_an_nncf_model_is_left_as_it_is():
 
 
 def mixed():
-    parts = [nn.BatchNorm1d(3), nn.BatchNorm2d(3), nn.BatchNorm3d(3), timm.layers.BatchNormAct2d(3), BatchNormSiLU(3)]
+    parts = [
+        nn.BatchNorm1d(3),
+        nn.BatchNorm2d(3),
+        nn.BatchNorm3d(3),
+        timm.layers.BatchNormAct2d(3),
+        BatchNormSiLU(3),
+    ]
     model = randomised(nn.ModuleList(parts))
     model[1].train().weight.requires_grad_(False)
     model[2].qconfig = "marker"
@@ -139,6 +147,8 @@ def test_sync_round_trip():
 def test_revert_what_others_converted():
     model = mixed()
     model[4] = nn.Identity()
-    back = se.revert_sync_batchnorm(timm.layers.convert_sync_batchnorm(pickle.loads(pickle.dumps(model))))
+    back = se.revert_sync_batchnorm(
+        timm.layers.convert_sync_batchnorm(pickle.loads(pickle.dumps(model)))
+    )
     assert not any(isinstance(module, nn.SyncBatchNorm) for module in back)
     close(outputs(back.eval()), outputs(model.eval()))

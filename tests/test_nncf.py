@@ -43,7 +43,9 @@ def test_one_call_reads_only_its_region():
 
 def corrected(model, data, bits=8):
     always = AdvancedBiasCorrectionParameters(threshold=1e9)
-    return nncf_quantized(model, data, bits, disable_bias_correction=False, bias_correction_params=always)
+    return nncf_quantized(
+        model, data, bits, disable_bias_correction=False, bias_correction_params=always
+    )
 
 
 def test_the_plugin_corrects_transposed_convs_and_leaves_the_rest_as_before():

@@ -13,7 +13,10 @@ import subgraph_extract as se
 from .cases import CASES
 from .helpers import Net, Small, close, images, nncf_quantized, pt2e, randomised
 
-INTEGERS = {8: {onnx.TensorProto.INT8, onnx.TensorProto.UINT8}, 4: {onnx.TensorProto.INT4, onnx.TensorProto.UINT4}}
+INTEGERS = {
+    8: {onnx.TensorProto.INT8, onnx.TensorProto.UINT8},
+    4: {onnx.TensorProto.INT4, onnx.TensorProto.UINT4},
+}
 
 
 @pytest.fixture
@@ -31,7 +34,11 @@ def run(path, *inputs):
 def stored_weights(path):
     graph = onnx.load(path).graph
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    return [stored[n.input[0]] for n in graph.node if n.op_type == "DequantizeLinear" and n.input[0] in stored]
+    return [
+        stored[n.input[0]]
+        for n in graph.node
+        if n.op_type == "DequantizeLinear" and n.input[0] in stored
+    ]
 
 
 class OnGrid(nn.Module):
@@ -82,7 +89,18 @@ def test_linear(shape, limits, axis, path):
     assert len(stored_weights(path)) == 1
 
 
-@pytest.mark.parametrize("name", ["timm_conv_same", "pad_dynamic_same", "pad_same_even", "linear_3d", "conv3d", "unbatched", "bn_frozen"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "timm_conv_same",
+        "pad_dynamic_same",
+        "pad_same_even",
+        "linear_3d",
+        "conv3d",
+        "unbatched",
+        "bn_frozen",
+    ],
+)
 def test_hard_cases(name, path):
     model, x = next(case for case in CASES if case.name == name).make()
     (name, (x, y)), *_ = next(se.capture(model, [x])).items()
@@ -93,8 +111,12 @@ def test_hard_cases(name, path):
 @pytest.mark.parametrize("toolkit", ["nncf8", "nncf4", "pt2e"])
 def test_regions_have_q_dq_pairs(toolkit, path):
     x = images(3)
-    model = pt2e(Small(), x) if toolkit == "pt2e" else nncf_quantized(Small(2), [x], int(toolkit[-1]))
-    se.export_onnx(se.extract_model(model, [""], [""], example_inputs=x, batchnorm="folded"), x, path)
+    model = (
+        pt2e(Small(), x) if toolkit == "pt2e" else nncf_quantized(Small(2), [x], int(toolkit[-1]))
+    )
+    se.export_onnx(
+        se.extract_model(model, [""], [""], example_inputs=x, batchnorm="folded"), x, path
+    )
     kinds = [node.op_type for node in onnx.load(path).graph.node]
     assert kinds.count("QuantizeLinear") >= 5 and "Round" not in kinds
     assert len(stored_weights(path)) >= 4
@@ -121,7 +143,9 @@ def test_openvino_runs_a_file(path):
     close(torch.from_numpy(np.array(compiled(x.numpy())[0])), y)
 
 
-@pytest.mark.parametrize("middle", [lambda x: x if x.mean() > -9 else -x, lambda x: torch.linalg.eigvals(x).abs()])
+@pytest.mark.parametrize(
+    "middle", [lambda x: x if x.mean() > -9 else -x, lambda x: torch.linalg.eigvals(x).abs()]
+)
 def test_a_failed_export_keeps_the_old_file(middle, path):
     path.write_text("old")
     with pytest.raises(se.ExtractionError):

@@ -256,14 +256,21 @@ def test_wrappers_leave_no_trace_in_names(wrapper):
 
 
 def test_distributed_data_parallel():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
     try:
-        assert list(se.extract_layers(nn.parallel.DistributedDataParallel(Small()), images())) == LAYERS
+        assert (
+            list(se.extract_layers(nn.parallel.DistributedDataParallel(Small()), images()))
+            == LAYERS
+        )
     finally:
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+)
 def test_the_callers_mode_does_not_matter(context):
     model, x = Small(), images()
     with context():

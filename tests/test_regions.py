@@ -13,7 +13,17 @@ from torch import nn
 import subgraph_extract as se
 
 from .cases import RoundSTE
-from .helpers import Net, Small, boundary, close, images, nncf_graph, nncf_quantized, pt2e, unchanged
+from .helpers import (
+    Net,
+    Small,
+    boundary,
+    close,
+    images,
+    nncf_graph,
+    nncf_quantized,
+    pt2e,
+    unchanged,
+)
 
 
 def wrapped(model, x):
@@ -34,7 +44,9 @@ FRONT_ENDS = {
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
 @pytest.mark.parametrize("mode", ["frozen", "folded"])
-@pytest.mark.parametrize(("first", "last"), [("res", "res"), ("conv", "up_bn"), ("res.conv2", "res")])
+@pytest.mark.parametrize(
+    ("first", "last"), [("res", "res"), ("conv", "up_bn"), ("res.conv2", "res")]
+)
 def test_regions_by_module_path(front_end, mode, first, last):
     model, x = Small(groups=2), images()
     graph = FRONT_ENDS[front_end](model, x)
@@ -133,7 +145,11 @@ def test_one_error_lists_every_missing_tensor():
 def test_quantizers_inside_stay_inside_and_pass_gradients(source):
     x = images()
     model = nncf_quantized(Small(), [x], bits=4)
-    graph = se.trace(model, x) if source == "recorded" else se.trace(model, nncf_graph=nncf_graph(model, x))
+    graph = (
+        se.trace(model, x)
+        if source == "recorded"
+        else se.trace(model, nncf_graph=nncf_graph(model, x))
+    )
     region = se.extract_model(graph, [""], [""]).requires_grad_().train()
     close(region(x), model(x))
     region(x).square().sum().backward()
@@ -142,7 +158,9 @@ def test_quantizers_inside_stay_inside_and_pass_gradients(source):
     ours = dict(region.named_parameters())
     assert len(theirs) > 20
     for name, gradient in theirs.items():
-        torch.testing.assert_close(ours[name.replace("/", "_")].grad, gradient, rtol=1e-3, atol=1e-5)
+        torch.testing.assert_close(
+            ours[name.replace("/", "_")].grad, gradient, rtol=1e-3, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("qat", [False, True])
@@ -199,7 +217,10 @@ def test_writes_are_reproduced(middle):
 
 @pytest.mark.parametrize(
     ("test", "other"),
-    [(lambda y: y.mean() > 0, -100 * torch.ones(2, 3, 8, 8)), (lambda y: y.shape[-1] > 6, torch.ones(2, 3, 4, 4))],
+    [
+        (lambda y: y.mean() > 0, -100 * torch.ones(2, 3, 8, 8)),
+        (lambda y: y.shape[-1] > 6, torch.ones(2, 3, 4, 4)),
+    ],
 )
 def test_branches_are_guarded(test, other):
     model = Net(lambda m, x: m.b(y if test(y := m.a(x)) else -y), a=nn.Tanh(), b=nn.Conv2d(3, 3, 1))
@@ -211,7 +232,9 @@ def test_branches_are_guarded(test, other):
 
 def test_nncf_node_names_work_on_a_recording():
     model, x = Small(), images()
-    region = se.extract_model(model, ["res/conv1/conv2d/0"], ["res/bn2/batch_norm/0"], example_inputs=x)
+    region = se.extract_model(
+        model, ["res/conv1/conv2d/0"], ["res/bn2/batch_norm/0"], example_inputs=x
+    )
     entering, leaving = boundary(model, x, "res.conv1", "res.bn2")
     close(region(entering), leaving)
 

@@ -45,7 +45,9 @@ SOURCES = {
     "nncf": lambda x: nncf_quantized(Small(2), [x], 4),
     "stripped": lambda x: nncf.strip(nncf_quantized(Small(2), [x]), example_input=x),
     "compressed": lambda x: nncf.compress_weights(Small(), dataset=nncf.Dataset([x])),
-    "nncf_fx": lambda x: nncf.quantize(torch.export.export(Small(), (x,)).module(), nncf.Dataset([x])),
+    "nncf_fx": lambda x: nncf.quantize(
+        torch.export.export(Small(), (x,)).module(), nncf.Dataset([x])
+    ),
     "pt2e": lambda x: pt2e(Small(), x),
     "pt2e_program": lambda x: torch.export.export(pt2e(Small(), x), (x,)),
     "eager_qat": lambda x: frozen(eager_qat(x)),
@@ -81,7 +83,10 @@ def test_it_is_all_or_none_and_says_how_to_get_on_the_grid():
 
 
 def test_a_write_that_does_not_take_is_rolled_back():
-    model = Net(lambda m, x: nn.functional.linear(x, m.w * m.w.sum().item()), w=nn.Parameter(torch.rand(2, 8)))
+    model = Net(
+        lambda m, x: nn.functional.linear(x, m.w * m.w.sum().item()),
+        w=nn.Parameter(torch.rand(2, 8)),
+    )
     (block,) = se.extract_layers(model, images()).values()
     block.weight.mul_(2)
     with unchanged(model), pytest.raises(se.ExtractionError, match="nothing was kept"):

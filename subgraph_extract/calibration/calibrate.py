@@ -54,16 +54,27 @@ def calibrate(
     for step in steps:
         check_choice("Each of steps", step, ("rounding", "bias"))
     exact, quantized = source_of(float_model), source_of(quantized_model)
-    with torch.inference_mode(False), torch.no_grad(), exact_float32(), Store(memory_budget) as store:
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        exact_float32(),
+        Store(memory_budget) as store,
+    ):
         run = _Run(Routes(exact, quantized), store)
         run.load(batches(exact, data, transform))
-        names = tqdm(run.names(), "Calibrating", unit="layer", disable=not progress or ranks.rank() > 0)
+        names = tqdm(
+            run.names(), "Calibrating", unit="layer", disable=not progress or ranks.rank() > 0
+        )
         rows = [run.mend(name, steps) for name in names]
         before, after = run.judge()
         if kept := after >= before:
             result = run.written(_copy(quantized_model, quantized))
         else:
-            undone = {"steps": "none", "changed": 0.0, "note": "undone: the model's output got worse"}
+            undone = {
+                "steps": "none",
+                "changed": 0.0,
+                "note": "undone: the model's output got worse",
+            }
             rows = [row | undone for row in rows]
             result = _copy(quantized_model, quantized)
     skipped = next(iter(run.examples)).skipped
@@ -73,7 +84,9 @@ def calibrate(
 
 
 def _copy(model: Any, module: nn.Module) -> Any:
-    return copy.deepcopy(model) if isinstance(model, torch.export.ExportedProgram) else clone(module)
+    return (
+        copy.deepcopy(model) if isinstance(model, torch.export.ExportedProgram) else clone(module)
+    )
 
 
 class _Run:
@@ -92,20 +105,26 @@ class _Run:
         try:
             for number, inputs in enumerate(data):
                 first = tensors_of(inputs)[0]
-                seed = zlib.crc32(first.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+                seed = zlib.crc32(
+                    first.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+                )
                 if same is None:
                     same = len(set(ranks.gather(seed))) == 1
                 mine = not same or number % ranks.size() == ranks.rank()
                 if mine or not number:
                     self.examples.setdefault(twins := self.routes(inputs), inputs)
                 if mine:
-                    self._admit(_Batch(str(number), twins, len(first) if first.dim() else 1, seed), inputs)
+                    self._admit(
+                        _Batch(str(number), twins, len(first) if first.dim() else 1, seed), inputs
+                    )
         except ExtractionError as error:
             problem = error
         if same is None:
             ranks.gather(None)
         # Every rank must hear of a problem, or the others would wait for ever.
-        reports = ranks.gather((problem and str(problem), sum(batch.size for batch in self.batches)))
+        reports = ranks.gather(
+            (problem and str(problem), sum(batch.size for batch in self.batches))
+        )
         if message := next((message for message, _ in reports if message), None):
             raise problem or ExtractionError(f"On another rank: {message}")
         self.samples = sum(count for _, count in reports)
@@ -129,7 +148,7 @@ class _Run:
                 y = batch.twins.exact.output(exact, pair.exact.node)
                 x = batch.twins.quantized.input(quantized, pair.quantized.node)
                 if x is not None and y is not None and y.numel():
-                    mender.add(x, y, batch.seed, batch.size)
+                    mender.objective.add(x, y, batch.seed, batch.size)
         block, row = mender.solve()
         if block is not None:
             self.blocks[name] = block

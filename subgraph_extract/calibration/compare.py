@@ -49,7 +49,10 @@ def compare(
                     meters[name] = _Meter(pair)
                 meters[name].add(twins, pair, *cursors)
             output.add_all(twins.quantized.finish(cursors[1]), twins.exact.finish(cursors[0]))
-    rows = [{"name": name, "depth": depth, **meter.row()} for depth, (name, meter) in enumerate(meters.items())]
+    rows = [
+        {"name": name, "depth": depth, **meter.row()}
+        for depth, (name, meter) in enumerate(meters.items())
+    ]
     return Comparison(rows, twins.skipped, output_sqnr=output.sqnr)
 
 
@@ -66,10 +69,15 @@ class _Meter:
         actual = twins.quantized.output(quantized, pair.quantized.node)
         if x is not None and y is not None and actual is not None:
             expected = self.exact._finish(y.to(weight.device))
-            self.isolated.add(block._finish(block._call(x.to(weight), weight, block.bias)), expected)
+            self.isolated.add(
+                block._finish(block._call(x.to(weight), weight, block.bias)), expected
+            )
             error = self.accumulated.add(block._finish(actual), expected)
             error = error.movedim(1 - weight.dim(), 0).reshape(error.size(1 - weight.dim()), -1)
-            self.total, self.count = self.total + error.sum(1).cpu().double(), self.count + error.size(1)
+            self.total, self.count = (
+                self.total + error.sum(1).cpu().double(),
+                self.count + error.size(1),
+            )
 
     def row(self) -> dict[str, Any]:
         layer = self.block.layer

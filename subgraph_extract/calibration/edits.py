@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ def plan(match: Match, block: Block) -> Edits:
     """Nothing when the layer already computes it. An error when no stored values would."""
     source = build_block(match, "frozen")
     weight, shift, gain = _wanted(source, block)
-    edits = {} if _same_weight(source, source.weight, weight) else _weight_edits(match, source, weight)
+    edits = (
+        {} if _same_weight(source, source.weight, weight) else _weight_edits(match, source, weight)
+    )
     return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
 
 
@@ -37,19 +40,25 @@ def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
 def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
     """The source's new weight, any change to each channel's output, and each channel's gain."""
     name = source.layer.name
-    if (block.layer.kind, block.weight.shape, block.geometry) != (source.layer.kind, source.weight.shape, source.geometry):
+    if (block.layer.kind, block.weight.shape, block.geometry) != (
+        source.layer.kind,
+        source.weight.shape,
+        source.geometry,
+    ):
         raise ExtractionError(f"The block for {name!r} has another shape or kind than that layer.")
     if not all(tensor.isfinite().all() for tensor in block.state_dict().values()):
         raise ExtractionError(f"The block for {name!r} holds NaN or infinity.")
     if not source._foldable and block.batchnorm is not None and source.batchnorm is not None:
         ours, theirs = (b.coefficients() for b in (source.batchnorm, block.batchnorm))
         if not all(torch.allclose(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True)):
-            raise ExtractionError(f"The batch norm of {name!r} was edited. Edit its weight and bias.")
+            raise ExtractionError(
+                f"The batch norm of {name!r} was edited. Edit its weight and bias."
+            )
     gain, shift = source._coefficients()
     device = gain.device
     new_gain, new_shift = (tensor.to(device) for tensor in block._coefficients())
     # The steps that the block left out still follow it in the source.
-    skipped = [source.affine] if block.affine is None and block._folded is None else []
+    skipped: list[Any] = [source.affine] if block.affine is None and block._folded is None else []
     skipped += [source.batchnorm] if source._foldable and not block._normed else []
     for step in filter(None, skipped):
         step_gain, step_shift = step.coefficients()
@@ -65,7 +74,10 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]
             "effect there. Keep that channel's folded weights at zero."
         )
     weight = torch.where(dead, source.weight, weight / source._spread(gain)).to(source.weight.dtype)
-    terms = [0 * gain if b.bias is None else b.bias.detach().to(device) * g for b, g in ((source, gain), (block, new_gain))]
+    terms = [
+        0 * gain if b.bias is None else b.bias.detach().to(device) * g
+        for b, g in ((source, gain), (block, new_gain))
+    ]
     change = terms[1] + new_shift - terms[0] - shift
     sizes = [*terms, shift, *_cancelling(source)]
     noise = 2 * torch.finfo(weight.dtype).eps * sum(size.abs() for size in sizes)
@@ -93,8 +105,8 @@ def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
     if source.layer.grid and not holding(source.layer.grid, weight):
         raise ExtractionError(
             f"The weight of {match.name!r} is off its quantizer's grid, so the model would compute "
-            "something else. Round it first: block.weight.copy_(block.layer.grid.snap(block.weight))"
-            ", on a block that is not folded."
+            "something else. Round it first, on a block that is not folded: "
+            "block.weight.copy_(block.layer.grid.snap(block.weight))."
         )
     edits = invert(match.weight, weight)
     if not _are_named(edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
@@ -114,7 +126,11 @@ def _shift_edits(match: Match, source: Block, change: Tensor, gain: Tensor) -> E
         if old.numel() == change.numel() and not ((effect == 0) & (change != 0)).any():
             new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
             edits = invert(node, new)
-            if _are_named(edits) and _close(evaluate(node, edits), new) and not edits.keys() & constants_of(match.weight):
+            if (
+                _are_named(edits)
+                and _close(evaluate(node, edits), new)
+                and not edits.keys() & constants_of(match.weight)
+            ):
                 found.append(edits)
     if not found:
         raise ExtractionError(

@@ -22,7 +22,9 @@ def invert(node: Node, target: Tensor) -> Edits:
             carriers.add(step)
     target = target.to(torch.promote_types(target.dtype, torch.float32))
     while node.kind != "constant":
-        sources = [x for x in node.inputs if x in carriers and evaluate(x).numel() == target.numel()]
+        sources = [
+            x for x in node.inputs if x in carriers and evaluate(x).numel() == target.numel()
+        ]
         if not sources:
             return {}
         source = min(sources, key=lambda x: (x.dtype == torch.bool, x.index))
@@ -48,7 +50,11 @@ def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
     if node.op in (quantizers.quantize, quantizers.dequantize):
         given = evaluate(node.kwargs)
         scale, zero = (
-            quantizers.along(0 if given[key] is None else given[key], given.get("axis") if given[key] is not None else None, target)
+            quantizers.along(
+                0 if given[key] is None else given[key],
+                given.get("axis") if given[key] is not None else None,
+                target,
+            )
             for key in ("scale", "zero_point")
         )
         wanted = target / scale + zero if node.kind == "dequantize" else (target - zero) * scale
@@ -56,7 +62,9 @@ def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
         first = node.args[0] is source
         other = evaluate(node.args[first])
         if node.kind in ("add", "sub"):
-            wanted = target - other if node.kind == "add" else other + (target if first else -target)
+            wanted = (
+                target - other if node.kind == "add" else other + (target if first else -target)
+            )
         else:
             wanted = target / other if node.kind == "mul" else target * other
     before, after = (t.dequantize() if t.is_quantized else t for t in (before, after))

@@ -14,7 +14,7 @@ _PANEL = 384
 
 
 class Moments:
-    """Of the rows `[patch, residual, 1]`, for each group: their Gram matrix.
+    """Of the rows `[patch, 1, residual]`, for each group: their Gram matrix.
 
     The residual is the float model's output, less that of the float weight on the patch.
     """
@@ -26,9 +26,11 @@ class Moments:
         self.gram = like.new_zeros(groups, self.columns + 1, width, dtype=dtype)
         self.energy = like.new_zeros(groups, self.outputs, dtype=torch.float64)
         """Of the residuals. Their products with each other are never needed."""
+        self.signal = like.new_zeros((), dtype=torch.float64)
         self._pending: list[Tensor] = []
 
-    def add(self, patches: Tensor, residuals: Tensor) -> None:
+    def add(self, patches: Tensor, residuals: Tensor, outputs: Tensor) -> None:
+        self.signal += outputs.square().sum()
         ones = patches.new_ones(*patches.shape[:2], 1)
         self._pending.append(torch.cat([patches, ones, residuals], 2))
         self.energy += residuals.double().square().sum(1)
@@ -38,7 +40,7 @@ class Moments:
     def close(self) -> None:
         """Add up all ranks' sums, and fill in the lower triangle."""
         self._flush()
-        ranks.add_up(self.gram, self.energy)
+        ranks.add_up(self.gram, self.energy, self.signal)
         for start in range(_PANEL, self.columns + 1, _PANEL):
             stop = min(start + _PANEL, self.columns + 1)
             self.gram[:, start:stop, :start] = self.gram[:, :start, start:stop].mT
@@ -46,6 +48,7 @@ class Moments:
     def absorb(self, other: Moments) -> None:
         self.gram += other.gram
         self.energy += other.energy
+        self.signal += other.signal
 
     @property
     def count(self) -> float:
@@ -56,14 +59,18 @@ class Moments:
         n = self.columns
         both = self.gram[:, :n]
         if centred:
-            both = torch.baddbmm(both, self.gram[:, :n, n : n + 1], self.gram[:, n:], alpha=-1 / self.count)
+            both = torch.baddbmm(
+                both, self.gram[:, :n, n : n + 1], self.gram[:, n:], alpha=-1 / self.count
+            )
         return both[:, :, :n], both[:, :, n + 1 :].mT
 
     def error(self, change: Tensor, shift: Tensor) -> Tensor:
         """Each output's squared error, when this is added to the float weight and to its output."""
         n = self.columns + 1
         both = torch.cat([change, shift[..., None]], 2).to(self.gram.dtype)
-        return self.energy + ((both @ self.gram[:, :, :n] - 2 * self.gram[:, :, n:].mT) * both).sum(2)
+        return self.energy + ((both @ self.gram[:, :, :n] - 2 * self.gram[:, :, n:].mT) * both).sum(
+            2
+        )
 
     def _flush(self) -> None:
         """The matrix is symmetric, so only the panels on and above its diagonal are computed."""
@@ -72,4 +79,6 @@ class Moments:
             self._pending.clear()
             for start in range(0, self.columns + 1, _PANEL):
                 stop = min(start + _PANEL, self.columns + 1)
-                self.gram[:, start:stop, start:].baddbmm_(rows[:, :, start:stop].mT, rows[:, :, start:])
+                self.gram[:, start:stop, start:].baddbmm_(
+                    rows[:, :, start:stop].mT, rows[:, :, start:]
+                )

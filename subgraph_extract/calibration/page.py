@@ -10,7 +10,8 @@ from ..report import Report, Row
 _SERIES = {"weight_sqnr": "#767676", "isolated_sqnr": "#0072b2", "accumulated_sqnr": "#d55e00"}
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 440, 60, 16, 130
 _STYLE = """
-body { font: 15px system-ui, sans-serif; color: #222; max-width: 1000px; margin: 2em auto; padding: 0 1em }
+body { font: 15px system-ui, sans-serif; color: #222 }
+body { max-width: 1000px; margin: 2em auto; padding: 0 1em }
 svg { width: 100% } svg text { font-size: 12px; fill: #444 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #ddd }
@@ -19,7 +20,9 @@ th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
 
 
 def render(report: Report) -> str:
-    legend = " &emsp; ".join(f'<b style="color:{colour}">&#9679; {key}</b>' for key, colour in _SERIES.items())
+    legend = " &emsp; ".join(
+        f'<b style="color:{colour}">&#9679; {key}</b>' for key, colour in _SERIES.items()
+    )
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>Quantization error by layer</title><style>{_STYLE}</style></head><body>
@@ -49,7 +52,9 @@ def _chart(rows: list[Row]) -> str:
     parts = []
     for level in range(low, high + 1, tick):
         parts.append(f'<path d="M{_LEFT} {y(level)}H{_WIDTH}" stroke="#e4e4e4"/>')
-        parts.append(f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level} dB</text>')
+        parts.append(
+            f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level} dB</text>'
+        )
     for position in range(0, len(rows), math.ceil(len(rows) / 55) or 1):
         place = f"translate({x(position)} {floor + 12}) rotate(-55)"
         name = html.escape(rows[position]["name"][-22:])
@@ -57,9 +62,13 @@ def _chart(rows: list[Row]) -> str:
     for key, colour in _SERIES.items():
         shown = [(x(i), y(row[key]), row) for i, row in enumerate(rows) if math.isfinite(row[key])]
         points = " ".join(f"{across},{down}" for across, down, _ in shown)
-        parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        parts.append(
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2"/>'
+        )
         for across, down, row in shown:
             title = f"<title>{html.escape(row['name'])}: {row[key]:.1f} dB</title>"
-            parts.append(f'<circle cx="{across}" cy="{down}" r="3.5" fill="{colour}">{title}</circle>')
+            parts.append(
+                f'<circle cx="{across}" cy="{down}" r="3.5" fill="{colour}">{title}</circle>'
+            )
     label = 'role="img" aria-label="Signal-to-noise ratio by layer"'
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {label}>{"".join(parts)}</svg>'

@@ -39,14 +39,18 @@ class Patches:
         if not self.kernel:
             return x[samples, :, places][None]
         index, valid = samples[:, None], torch.ones((), dtype=torch.bool, device=x.device)
-        taps = torch.unravel_index(torch.arange(math.prod(self.kernel), device=x.device), self.kernel)
+        taps = torch.unravel_index(
+            torch.arange(math.prod(self.kernel), device=x.device), self.kernel
+        )
         for axis, place in enumerate(torch.unravel_index(places[:, None], out_shape[2:])):
             at, hits = self._source(axis, place, taps[axis])
             valid = valid & hits & (at >= 0) & (at < x.shape[2 + axis])
             index = index * x.shape[2 + axis] + at
         pixels = x.movedim(1, -1).reshape(-1, x.shape[1])
         found = pixels.index_select(0, (index * valid).flatten()).mul_(valid.view(-1, 1))
-        found = found.view(len(places), math.prod(self.kernel), self.groups, x.shape[1] // self.groups)
+        found = found.view(
+            len(places), math.prod(self.kernel), self.groups, x.shape[1] // self.groups
+        )
         return found.permute(2, 0, 1, 3).flatten(2)
 
     def total(self, x: Tensor) -> Tensor:
@@ -64,7 +68,11 @@ class Patches:
     def _source(self, axis: int, place: Tensor, tap: Tensor) -> tuple[Tensor, Tensor | bool]:
         """Where along an axis a tap reads the input, and whether it lands on an element."""
         geometry = self.block.geometry
-        stride, dilation, padding = geometry["stride"][axis], geometry["dilation"][axis], geometry["padding"]
+        stride, dilation, padding = (
+            geometry["stride"][axis],
+            geometry["dilation"][axis],
+            geometry["padding"],
+        )
         if isinstance(padding, str):
             before = dilation * (self.kernel[axis] - 1) // 2 if padding == "same" else 0
         else:

@@ -24,10 +24,12 @@ class Cursor:
 class Replay:
     def __init__(self, tape: Tape, layers: list[Node]) -> None:
         self.tape = tape
-        self.edited: dict[Node, dict[str, Tensor | None]] = {}
+        self.edited: dict[Node, dict[str, Any]] = {}
         """Other weights and biases, for some layers."""
         written = {base for node in tape.nodes if node.depends for base in node.writes}
-        needed = ancestors([*tape.outputs, *layers], lambda n: not n.depends and n.base not in written)
+        needed = ancestors(
+            [*tape.outputs, *layers], lambda n: not n.depends and n.base not in written
+        )
         self._nodes = [n for n in needed if n.kind != "input" and (n.depends or n.base in written)]
         if hidden := next((node for node in (*needed, *tape.guards) if node.opaque), None):
             raise ExtractionError(f"{hidden.name!r} cannot be replayed: {hidden.opaque}.")

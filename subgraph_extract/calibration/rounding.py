@@ -8,15 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .lattice import Lattice
+
 _BLOCK = 64
-
-
-class Lattice(NamedTuple):
-    """Each weight may be `scale` times an integer from `low` to `high`. All are matrices."""
-
-    scale: Tensor
-    low: Tensor
-    high: Tensor
 
 
 class Caution(NamedTuple):
@@ -32,7 +26,13 @@ class Problem:
     """One layer's normal equations. Tensors inside are (groups, columns, outputs)."""
 
     def __init__(
-        self, weight: Tensor, lattice: Lattice, gram: Tensor, cross: Tensor, taps: int, pooled: float
+        self,
+        weight: Tensor,
+        lattice: Lattice,
+        gram: Tensor,
+        cross: Tensor,
+        taps: int,
+        pooled: float,
     ) -> None:
         gram = gram.lerp(_separable(gram, taps), pooled) if taps > 1 else gram
         self.order = gram.diagonal(dim1=1, dim2=2).float().argsort(dim=1, stable=True)
@@ -59,7 +59,9 @@ class Problem:
         ideal = self.weight + caution.compensation * correction
         errors = torch.zeros_like(ideal)
         for matrix in (factor, *[gram] * sweeps):
-            self._sweep(ideal, errors, matrix.div_(matrix.diagonal(dim1=1, dim2=2)[:, None].clone()))
+            self._sweep(
+                ideal, errors, matrix.div_(matrix.diagonal(dim1=1, dim2=2)[:, None].clone())
+            )
         chosen = ((ideal - errors) / self.lattice.scale).round_() * self.lattice.scale
         return chosen.take_along_dim(self.order.argsort(1)[..., None], 1).mT
 
@@ -79,7 +81,11 @@ class Problem:
     def _sorted(self, matrix: Tensor) -> Tensor:
         groups, _, columns = matrix.shape
         offsets = torch.arange(groups, device=matrix.device)[:, None] * columns
-        return matrix.mT.flatten(0, 1).index_select(0, (self.order + offsets).flatten()).view(groups, columns, -1)
+        return (
+            matrix.mT.flatten(0, 1)
+            .index_select(0, (self.order + offsets).flatten())
+            .view(groups, columns, -1)
+        )
 
 
 def _spans(count: int) -> Iterator[slice]:
@@ -92,4 +98,6 @@ def _separable(gram: Tensor, taps: int) -> Tensor:
     channels = blocks.diagonal(dim1=1, dim2=3).sum(-1)
     places = blocks.diagonal(dim1=2, dim2=4).sum(-1)
     total = places.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(gram.dtype).tiny)
-    return torch.einsum("gkl,gab->gkalb", places / total[:, None, None], channels).reshape(gram.shape)
+    return torch.einsum("gkl,gab->gkalb", places / total[:, None, None], channels).reshape(
+        gram.shape
+    )

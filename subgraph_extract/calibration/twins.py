@@ -107,7 +107,11 @@ def _correspond(exact: Graph, quantized: Graph) -> list[tuple[Match, Match]]:
         alone = sorted(first.keys() ^ second.keys())[:5]
         raise ExtractionError(_MISMATCH.format(f"only one of them has {quoted(alone)}"))
     for a, b in pairs:
-        if (a.node.kind, a.weight.shape, a.node.shape) != (b.node.kind, b.weight.shape, b.node.shape):
+        if (a.node.kind, a.weight.shape, a.node.shape) != (
+            b.node.kind,
+            b.weight.shape,
+            b.node.shape,
+        ):
             raise ExtractionError(_MISMATCH.format(f"{a.name!r} has another kind or shape"))
     if statistics.median(_likeness(a, b) for a, b in pairs) < 0.5:
         raise ExtractionError(_MISMATCH.format("their weights are unrelated"))
@@ -120,7 +124,10 @@ def _pair(exact: Match, quantized: Match) -> Pair:
     mode = "frozen"
     if exact.norm and not quantized.norm:  # It is folded there, or hidden behind a quantizer.
         weight = _effective_weight(quantized, "folded")
-        gaps = {m: (_effective_weight(exact, m).to(weight) - weight).norm() for m in ("folded", "omitted")}
+        gaps = {
+            m: (_effective_weight(exact, m).to(weight) - weight).norm()
+            for m in ("folded", "omitted")
+        }
         mode = "omitted" if gaps["omitted"] < gaps["folded"] else mode
     return Pair(exact, quantized, mode, "frozen")
 
@@ -132,6 +139,8 @@ def _effective_weight(match: Match, mode: str) -> Tensor:
 def _likeness(first: Match, second: Match) -> float:
     """The mean cosine between the weights of each channel. Folding changes only its sign."""
     axis = int(first.node.kind in ops.TRANSPOSED)
-    a, b = (evaluate(m.weight).transpose(0, axis)[:32].flatten(1).float().cpu() for m in (first, second))
+    a, b = (
+        evaluate(m.weight).transpose(0, axis)[:32].flatten(1).float().cpu() for m in (first, second)
+    )
     cosines = torch.cosine_similarity(a, b, eps=1e-30)[a.any(1) & b.any(1)]
     return float(cosines.abs().mean()) if len(cosines) else 1.0

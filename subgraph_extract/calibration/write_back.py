@@ -74,7 +74,9 @@ def _plan_all(graph: Graph, blocks: dict[str, Block]) -> Edits:
                 "in a branch, pass example_inputs that take it."
             )
         plans[graph._matches[name]] = plan(graph._matches[name], block)
-    agreeing = {node: edits for match, edits in plans.items() for node in (match.node, *match.chain)}
+    agreeing = {
+        node: edits for match, edits in plans.items() for node in (match.node, *match.chain)
+    }
     for match, edits in plans.items():
         for constant, user in sharers(match, edits):
             other = agreeing.get(user, {}).get(constant)
@@ -96,7 +98,9 @@ def _store(model: Any, path: str, value: Tensor, undo: contextlib.ExitStack) -> 
         holders = [owner._parameters, owner._buffers, vars(owner)]
     holder = next(holder for holder in holders if name in holder)
     old = holder[name]
-    if isinstance(model, nn.Module) and not (isinstance(model, fx.GraphModule) and is_exported(model)):
+    if isinstance(model, nn.Module) and not (
+        isinstance(model, fx.GraphModule) and is_exported(model)
+    ):
         undo.callback(old.data.copy_, old.data.clone())
         old.data.copy_(value)
     else:

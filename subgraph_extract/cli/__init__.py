@@ -1,4 +1,4 @@
-"""The `subgraph-extract` command. Torch is imported only once the arguments are known to be good."""
+"""The `subgraph-extract` command. Torch is imported only after the arguments are checked."""
 
 from __future__ import annotations
 

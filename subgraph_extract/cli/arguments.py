@@ -20,7 +20,10 @@ _COMMANDS = {
         "Write blocks as standalone files.",
         "model.pt2 --layers 'layer1.*' --batchnorm folded --format onnx --output blocks",
     ),
-    "verify": ("Check each block against the model.", "net.py:build --checkpoint best.pt --input-shape 1x3x64x64"),
+    "verify": (
+        "Check each block against the model.",
+        "net.py:build --checkpoint best.pt --input-shape 1x3x64x64",
+    ),
     "compare": (
         "Measure each layer's quantization error.",
         "timm:resnet18 --pretrained --quantize w4a8 --data images --html errors.html",
@@ -51,7 +54,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             if key in SECTIONS:
                 options.sections[key] = value
             elif key not in known:
-                raise ExtractionError(f"Unknown key {key!r} in {options.config}. {suggest(key, [*known, *SECTIONS])}")
+                raise ExtractionError(
+                    f"Unknown key {key!r} in {options.config}. {suggest(key, [*known, *SECTIONS])}"
+                )
             elif value is not None:
                 defaults[key] = _converted(known[key], value)
         command.set_defaults(**defaults, sections=options.sections)
@@ -64,11 +69,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"[0-9]{1,10}([x,][0-9]{1,10}){0,7}", cleaned := re.sub(r"[][()\s]", "", text.lower())):
+    if not re.fullmatch(
+        r"[0-9]{1,10}([x,][0-9]{1,10}){0,7}", cleaned := re.sub(r"[][()\s]", "", text.lower())
+    ):
         raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a shape like 1x3x224x224")
     sizes = tuple(map(int, re.split("[x,]", cleaned)))
     if not 0 < math.prod(sizes) <= MAX_ELEMENTS:
-        raise argparse.ArgumentTypeError(f"the shape {text} must have from 1 to {MAX_ELEMENTS:,} elements")
+        raise argparse.ArgumentTypeError(
+            f"the shape {text} must have from 1 to {MAX_ELEMENTS:,} elements"
+        )
     return sizes
 
 
@@ -99,17 +108,28 @@ def _converted(action: argparse.Action, value: Any) -> Any:
 
 def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     examples = {name: f"  subgraph-extract {name} {line}" for name, (_, line) in _COMMANDS.items()}
-    style: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    style: dict[str, Any] = {
+        "formatter_class": argparse.RawDescriptionHelpFormatter,
+        "allow_abbrev": False,
+    }
     parser = _Parser(
         prog="subgraph-extract",
         description="Cut layers out of PyTorch models, prove them equal, and calibrate them.",
-        epilog="\n".join(["examples:", *examples.values(), "\nExit status: 0 success, 1 parity failure, 2 bad input."]),
+        epilog="\n".join(
+            [
+                "examples:",
+                *examples.values(),
+                "\nExit status: 0 success, 1 parity failure, 2 bad input.",
+            ]
+        ),
         **style,
     )
     choice = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {}
     for name, (summary, _) in _COMMANDS.items():
-        commands[name] = choice.add_parser(name, help=summary, description=summary, epilog=f"example:\n{examples[name]}", **style)
+        commands[name] = choice.add_parser(
+            name, help=summary, description=summary, epilog=f"example:\n{examples[name]}", **style
+        )
         _add_common(commands[name])
         _add_own(name, commands[name])
     return parser, commands
@@ -117,20 +137,50 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="timm:NAME, torchvision:NAME, package.module:factory, file.py:factory or a .pt2 file")
-    add("--config", type=Path, metavar="FILE", help="YAML or JSON; flags override it; it imports the code that it names")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="timm:NAME, torchvision:NAME, package.module:factory, file.py:factory or a .pt2 file",
+    )
+    add(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="YAML or JSON; flags override it; it imports the code that it names",
+    )
     add("--json", action="store_true", help="print only the report, as JSON")
     add("--device", default="cpu", help="cpu (default), cuda, cuda:1, 0 or auto")
     add = parser.add_argument_group("weights").add_argument
-    add("--pretrained", action=argparse.BooleanOptionalAction, help="download timm's or torchvision's weights")
-    add("--checkpoint", type=Path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint")
+    add(
+        "--pretrained",
+        action=argparse.BooleanOptionalAction,
+        help="download timm's or torchvision's weights",
+    )
+    add(
+        "--checkpoint", type=Path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint"
+    )
     add("--checkpoint-key", metavar="KEY", help="the entry that holds the weights, such as ema")
-    add("--allow-pickle", action="store_true", help="load a pickled model, which runs code from the file")
+    add(
+        "--allow-pickle",
+        action="store_true",
+        help="load a pickled model, which runs code from the file",
+    )
     add("--quantize", choices=["int8", "w4a8"], help="quantize with NNCF first")
     add = parser.add_argument_group("inputs").add_argument
-    add("--input-shape", type=shape, metavar="SHAPE", help="such as 1x3x224x224; by default, what the model or the data knows")
+    add(
+        "--input-shape",
+        type=shape,
+        metavar="SHAPE",
+        help="such as 1x3x224x224; by default, what the model or the data knows",
+    )
     add("--data", type=Path, metavar="PATH", help="a folder of images, or a file of tensors")
-    add("--samples", type=count, metavar="N", help="use at most this many, spread over the data (default 128)")
+    add(
+        "--samples",
+        type=count,
+        metavar="N",
+        help="use at most this many, spread over the data (default 128)",
+    )
     add("--batch-size", type=count, metavar="N", help="default 8")
 
 
@@ -143,13 +193,29 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         add("--format", choices=["pt2", "onnx"], default="pt2")
         add("--output", type=Path, metavar="DIR")
     if name in ("compare", "calibrate"):
-        add("--quantized", type=Path, metavar="FILE", help="an NNCF checkpoint or .pt2 file, in place of --quantize")
+        add(
+            "--quantized",
+            type=Path,
+            metavar="FILE",
+            help="an NNCF checkpoint or .pt2 file, in place of --quantize",
+        )
     if name == "compare":
-        add("--sort", metavar="COLUMN", choices=["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"], help="%(choices)s: worst first")
+        add(
+            "--sort",
+            metavar="COLUMN",
+            choices=["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"],
+            help="%(choices)s: worst first",
+        )
         add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
     if name == "calibrate":
         add("--steps", nargs="+", choices=["rounding", "bias"], default=["rounding", "bias"])
-        add("--memory-budget", type=count, default=2048, metavar="MIB", help="for activations; the rest wait on disk (default 2048)")
+        add(
+            "--memory-budget",
+            type=count,
+            default=2048,
+            metavar="MIB",
+            help="for activations; the rest wait on disk (default 2048)",
+        )
         add("--output", type=Path, metavar="FILE", help="an NNCF checkpoint; .pt2 for a .pt2 model")
     if name in ("extract", "compare", "calibrate"):
         add("--overwrite", action="store_true", help="replace files that exist")

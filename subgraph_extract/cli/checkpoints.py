@@ -39,7 +39,11 @@ def read_tensors(path: Path, allow_pickle: bool = False) -> Any:
                 notes = tensors.metadata() or {}
             config = {key: json.loads(notes[key]) for key in _CONFIG_KEYS if key in notes}
             state = safetensors.torch.load_file(path)
-            return {"state_dict": state, "version": int(notes.get("version", 1)), **config} if config else state
+            return (
+                {"state_dict": state, "version": int(notes.get("version", 1)), **config}
+                if config
+                else state
+            )
         return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
@@ -59,7 +63,9 @@ def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoi
     entries = dict(content) if isinstance(content, Mapping) else {}
     config = next((entries[name] for name in _CONFIG_KEYS if name in entries), None)
     if config is not None and isinstance(v := entries.get("version"), int) and v > FORMAT_VERSION:
-        raise ExtractionError(f"{path} has format version {v}. Upgrade subgraph-extract to read it.")
+        raise ExtractionError(
+            f"{path} has format version {v}. Upgrade subgraph-extract to read it."
+        )
     if key is None and (state := _as_state(content)) is not None:
         return Checkpoint(path, state, None)
     states = {name: state for name, value in entries.items() if (state := _as_state(value))}
@@ -68,7 +74,9 @@ def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoi
     if key is None:
         key = next((name for name in _PREFERRED if name in states), next(iter(states)))
     if key not in states:
-        raise ExtractionError(f"{path} has no weights under {key!r}. {suggest(key, map(str, states))}")
+        raise ExtractionError(
+            f"{path} has no weights under {key!r}. {suggest(key, map(str, states))}"
+        )
     others = [name for name in states if name != key]
     choice = f" It also has {quoted(others)}: choose with --checkpoint-key." if others else ""
     print(f"Took the weights under {key!r} in {path}.{choice}", file=sys.stderr)
@@ -83,15 +91,22 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
         try:
             model = load_from_config(wrappable(model), checkpoint.nncf_config)
         except Exception as error:
-            raise ExtractionError(f"NNCF cannot apply the config in {checkpoint.path}: {error!r}") from error
+            raise ExtractionError(
+                f"NNCF cannot apply the config in {checkpoint.path}: {error!r}"
+            ) from error
     own = model.state_dict()
     names = {_bare(name): name for name in own}
-    state = {name if name in own else names.get(_bare(name), name): value for name, value in checkpoint.state.items()}
+    state = {
+        name if name in own else names.get(_bare(name), name): value
+        for name, value in checkpoint.state.items()
+    }
     state = {name: value for name, value in state.items() if name in own or name != "n_averaged"}
     # Old files have no batch counters, and safetensors keeps one name of a tied tensor.
     loaded = {own[name].data_ptr() for name in state if isinstance(own.get(name), Tensor)}
     for name in own.keys() - state.keys():
-        if name.endswith("num_batches_tracked") or (isinstance(own[name], Tensor) and own[name].numel() and own[name].data_ptr() in loaded):
+        if name.endswith("num_batches_tracked") or (
+            isinstance(own[name], Tensor) and own[name].numel() and own[name].data_ptr() in loaded
+        ):
             del own[name]
     faults = {
         "Missing": [name for name in own if name not in state],
@@ -101,7 +116,9 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
         if not any(faults.values()):
             model.load_state_dict(state, strict=False)
             return model
-        details = "".join(f"\n  {kind} keys: {_some(keys)}" for kind, keys in faults.items() if keys)
+        details = "".join(
+            f"\n  {kind} keys: {_some(keys)}" for kind, keys in faults.items() if keys
+        )
     except RuntimeError as error:
         details = "".join(f"\n  {line.strip()}" for line in str(error).splitlines()[1:21])
     raise ExtractionError(f"{checkpoint.path} does not fit the model.{details}")
@@ -115,9 +132,14 @@ def write_checkpoint(model: nn.Module, path: Path) -> None:
     with replacing(path) as scratch:
         if path.suffix == ".safetensors":
             notes = {"version": str(FORMAT_VERSION), "nncf_config": config}
-            safetensors.torch.save_file({k: v.contiguous().clone() for k, v in state.items()}, scratch, notes)
+            safetensors.torch.save_file(
+                {k: v.contiguous().clone() for k, v in state.items()}, scratch, notes
+            )
         else:
-            torch.save({"version": FORMAT_VERSION, "state_dict": state, "nncf_config": json.loads(config)}, scratch)
+            torch.save(
+                {"version": FORMAT_VERSION, "state_dict": state, "nncf_config": json.loads(config)},
+                scratch,
+            )
 
 
 def _as_state(value: Any) -> Mapping[str, Any] | None:

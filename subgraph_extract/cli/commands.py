@@ -35,7 +35,13 @@ def run(options: argparse.Namespace) -> Report | None:
         with _process_group(job.device):
             report = _calibrate(job)
         return report if first else None
-    commands = {"list": _list, "extract": _extract, "verify": _verify, "compare": _compare, "profile": _profile}
+    commands = {
+        "list": _list,
+        "extract": _extract,
+        "verify": _verify,
+        "compare": _compare,
+        "profile": _profile,
+    }
     return commands[options.command](job) if first else None
 
 
@@ -60,7 +66,9 @@ def _profile(job: Job) -> Report:
         profile(block, Spec(block.layer.input_shape or (), block.weight.dtype).sample(job.device))
         for block in tqdm(blocks.values(), "Timing", unit="block", disable=None)
     ]
-    return Report(rows, skipped, device=str(job.device), forward_ms=sum(row["forward_ms"] for row in rows))
+    return Report(
+        rows, skipped, device=str(job.device), forward_ms=sum(row["forward_ms"] for row in rows)
+    )
 
 
 def _compare(job: Job) -> Report:
@@ -82,9 +90,18 @@ def _calibrate(job: Job) -> Report:
     exact, quantized = job.twins()
     exported = isinstance(quantized, torch.fx.GraphModule)
     if exported != (options.output.suffix == ".pt2"):
-        raise ExtractionError("--output must end in .pt2 when the quantized model is an exported one, and only then.")
+        raise ExtractionError(
+            "--output must end in .pt2 when the quantized model is an exported one, and only then."
+        )
     budget, shown = options.memory_budget * 2**20, os.isatty(2)
-    model = calibrate(exact, quantized, job.batches.share(), steps=options.steps, memory_budget=budget, progress=shown)
+    model = calibrate(
+        exact,
+        quantized,
+        job.batches.share(),
+        steps=options.steps,
+        memory_budget=budget,
+        progress=shown,
+    )
     if ranks.rank() == 0:
         options.output.parent.mkdir(parents=True, exist_ok=True)
         if exported:
@@ -106,7 +123,9 @@ def _blocks(job: Job) -> tuple[dict[str, Block], dict[str, str]]:
             raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
         chosen.update(found)
     matches = (match for name, match in graph._matches.items() if name in chosen)
-    return {match.name: build_block(match, job.options.batchnorm) for match in matches}, graph.skipped
+    return {
+        match.name: build_block(match, job.options.batchnorm) for match in matches
+    }, graph.skipped
 
 
 def _launched() -> bool:

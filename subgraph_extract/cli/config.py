@@ -33,7 +33,9 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
 )
 
 
@@ -45,9 +47,14 @@ def read_config(path: Path) -> dict[str, Any]:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
         text = raw.decode(json.detect_encoding(raw))
         config = json.loads(text) if path.suffix.lower() == ".json" else _load_yaml(text)
-        _check_size(config, lambda x: [*x.values()] if isinstance(x, dict) else x if isinstance(x, list) else [])
+        _check_size(
+            config,
+            lambda x: [*x.values()] if isinstance(x, dict) else x if isinstance(x, list) else [],
+        )
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ExtractionError(f"Cannot read the config {path}: {' '.join(str(error).split())}") from error
+        raise ExtractionError(
+            f"Cannot read the config {path}: {' '.join(str(error).split())}"
+        ) from error
     if not isinstance(config, dict):
         raise ExtractionError(f"The config {path} must be a mapping, with keys such as `model`.")
     return {str(key).replace("-", "_"): value for key, value in config.items()}
@@ -99,7 +106,9 @@ def construct(name: str, factory: Callable[..., Any], arguments: dict[str, Any])
     except Exception as error:
         known = _parameters(factory)
         if unknown := next((key for key in arguments if known and key not in known), None):
-            raise ExtractionError(f"Unknown key {unknown!r} for {name}. {suggest(unknown, known)}") from error
+            raise ExtractionError(
+                f"Unknown key {unknown!r} for {name}. {suggest(unknown, known)}"
+            ) from error
         raise ExtractionError(f"Building {name} raised {type(error).__name__}: {error}") from error
 
 

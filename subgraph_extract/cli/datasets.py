@@ -29,7 +29,11 @@ class Batches:
     """Can be gone through many times. An item that is (input, label) gives its input."""
 
     def __init__(
-        self, options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None, device: torch.device
+        self,
+        options: argparse.Namespace,
+        model: nn.Module,
+        shape: tuple[int, ...] | None,
+        device: torch.device,
     ) -> None:
         self.device, self.limit = device, options.samples or _SAMPLES
         self.dataset = _dataset(options, model, shape)
@@ -39,9 +43,13 @@ class Batches:
                 raise ExtractionError("The dataset is empty.")
             count = min(size, self.limit)
             self.dataset = Subset(self.dataset, [size * i // count for i in range(count)])
-        kind, self.arguments = split("dataloader", options.sections.get("dataloader", {}), "DataLoader")
+        kind, self.arguments = split(
+            "dataloader", options.sections.get("dataloader", {}), "DataLoader"
+        )
         self.loader = DataLoader if kind == "DataLoader" else locate(kind)
-        self.arguments["batch_size"] = options.batch_size or self.arguments.get("batch_size", _BATCH)
+        self.arguments["batch_size"] = options.batch_size or self.arguments.get(
+            "batch_size", _BATCH
+        )
 
     def __iter__(self) -> Iterator[Any]:
         return self._from(self.dataset)
@@ -67,22 +75,32 @@ class Batches:
         except Exception as error:  # From a worker, its message has a traceback in front.
             last = str(error).strip().rpartition("\n")[2].rpartition("ExtractionError: ")[2]
             ours = isinstance(error, ExtractionError)
-            raise ExtractionError(last if ours else f"Loading the data raised {type(error).__name__}: {last}") from error
+            raise ExtractionError(
+                last if ours else f"Loading the data raised {type(error).__name__}: {last}"
+            ) from error
 
 
 def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
     if options.data is None:
         kind, arguments = split("dataset", options.sections["dataset"])
     else:
-        kind, arguments = ("images", {"root": options.data}) if options.data.is_dir() else ("tensors", {"path": options.data})
+        kind, arguments = (
+            ("images", {"root": options.data})
+            if options.data.is_dir()
+            else ("tensors", {"path": options.data})
+        )
     if kind == "images":
         facts = getattr(model, "pretrained_cfg", {})
         arguments = {"mean": facts.get("mean", MEAN), "std": facts.get("std", STD), **arguments}
         if shape is None and "shape" not in arguments:
-            raise ExtractionError("The model does not know its input. Pass --input-shape 1x3x224x224, or the like.")
+            raise ExtractionError(
+                "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
+            )
         arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
         if math.prod(arguments["shape"]) > MAX_ELEMENTS:
-            raise ExtractionError(f"The images' shape is past the limit of {MAX_ELEMENTS:,} elements.")
+            raise ExtractionError(
+                f"The images' shape is past the limit of {MAX_ELEMENTS:,} elements."
+            )
         return construct(kind, ImageFolder, arguments)
     return construct(kind, _tensors if kind == "tensors" else locate(kind), arguments)
 
@@ -94,7 +112,9 @@ def _tensors(path: str | Path) -> TensorDataset:
     if isinstance(content, Mapping):
         keys = [key for key in _INPUT_KEYS if key in content][:1] or list(content)
         if len(keys) != 1:
-            raise ExtractionError(f"{path} holds {quoted(keys[:8])}. Name the model's input 'inputs'.")
+            raise ExtractionError(
+                f"{path} holds {quoted(keys[:8])}. Name the model's input 'inputs'."
+            )
         content = content[keys[0]]
     parts = content if isinstance(content, list | tuple) else [content]
     parts = [torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in parts]

@@ -37,7 +37,9 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
         self.mean, self.std = (_per_channel(values, shape[0]) for values in (mean, std))
         self.paths = sorted(path for path in Path(root).rglob("*") if _is_image(path, Path(root)))
         if not self.paths:
-            raise ExtractionError(f"No images in {str(root)!r}. Name a folder with JPEG or PNG files.")
+            raise ExtractionError(
+                f"No images in {str(root)!r}. Name a folder with JPEG or PNG files."
+            )
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -48,9 +50,13 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
                 if file.width * file.height > MAX_PIXELS:
                     raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-                image = _eight_bit(ImageOps.exif_transpose(file)).convert("RGB" if channels == 3 else "L")
+                image = _eight_bit(ImageOps.exif_transpose(file)).convert(
+                    "RGB" if channels == 3 else "L"
+                )
         except Exception as error:
-            raise ExtractionError(f"Cannot read the image {str(path)!r}: {error}. Remove or replace it.") from error
+            raise ExtractionError(
+                f"Cannot read the image {str(path)!r}: {error}. Remove or replace it."
+            ) from error
         pixels = np.array(ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC))
         x = torch.from_numpy(pixels).view(height, width, channels).permute(2, 0, 1) / 255
         return ((x - self.mean) / self.std).contiguous()

@@ -39,23 +39,34 @@ class Job:
         if not self.options.quantize:
             return self.model
         if self._checkpoint and self._checkpoint.nncf_config:
-            raise ExtractionError(f"{self._checkpoint.path} is quantized already. Leave out --quantize.")
+            raise ExtractionError(
+                f"{self._checkpoint.path} is quantized already. Leave out --quantize."
+            )
         if self.has_data:
             for _ in self.batches:  # Meet a corrupt file now, not inside NNCF.
                 pass
         else:
             print("Without --data, the quantizers' ranges come from noise.", file=sys.stderr)
-        return quantize(self.model, self.batches if self.has_data else [self.example], self.options.quantize)
+        return quantize(
+            self.model, self.batches if self.has_data else [self.example], self.options.quantize
+        )
 
     def twins(self) -> tuple[nn.Module, nn.Module]:
         """The float model and the quantized one."""
         path, command = self.options.quantized, self.options.command
         if not self.has_data:
-            raise ExtractionError(f"{command} needs --data: a folder of images or a file of tensors.")
+            raise ExtractionError(
+                f"{command} needs --data: a folder of images or a file of tensors."
+            )
         if self._checkpoint and self._checkpoint.nncf_config:
-            raise ExtractionError(f"{command} needs the float weights as --checkpoint. Pass {self._checkpoint.path} as --quantized.")
+            raise ExtractionError(
+                f"{command} needs the float weights as --checkpoint. "
+                f"Pass {self._checkpoint.path} as --quantized."
+            )
         if (path is None) == (self.options.quantize is None):
-            raise ExtractionError(f"{command} needs either --quantize int8|w4a8 or --quantized FILE.")
+            raise ExtractionError(
+                f"{command} needs either --quantize int8|w4a8 or --quantized FILE."
+            )
         if path is None:
             return self.model, self.subject
         if path.suffix.lower() == ".pt2":
@@ -76,7 +87,9 @@ class Job:
             for batch in self.batches:
                 return map_tensors(batch, lambda x: x[torch.arange(count) % len(x)])
         if not self._specs:
-            raise ExtractionError("The model does not know its input. Pass --input-shape 1x3x224x224, or the like.")
+            raise ExtractionError(
+                "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
+            )
         return tuple(sample(self._specs, self.device))
 
     @cached_property
@@ -89,4 +102,6 @@ class Job:
     @cached_property
     def _checkpoint(self) -> Checkpoint | None:
         options = self.options
-        return options.checkpoint and read_checkpoint(options.checkpoint, options.checkpoint_key, options.allow_pickle)
+        return options.checkpoint and read_checkpoint(
+            options.checkpoint, options.checkpoint_key, options.allow_pickle
+        )

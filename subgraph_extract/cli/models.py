@@ -31,7 +31,9 @@ def build_model(options: argparse.Namespace) -> nn.Module:
     asked = arguments.pop("pretrained", False) if zoo in _ZOOS else False
     pretrained = asked if options.pretrained is None else options.pretrained
     if pretrained and zoo not in _ZOOS:
-        raise ExtractionError("--pretrained is for timm: and torchvision: models. Use --checkpoint.")
+        raise ExtractionError(
+            "--pretrained is for timm: and torchvision: models. Use --checkpoint."
+        )
     if name.lower().endswith(".pt2"):
         return load_program(Path(name))
     with torch.random.fork_rng(devices=[]):
@@ -41,7 +43,9 @@ def build_model(options: argparse.Namespace) -> nn.Module:
     if not (pretrained or options.checkpoint or {"weights", "checkpoint_path"} & arguments.keys()):
         unless = "" if zoo in _ZOOS else ", unless it loads its own"
         flags = "--pretrained or --checkpoint" if zoo in _ZOOS else "--checkpoint"
-        print(f"{name} has random weights{unless}. For trained ones, pass {flags}.", file=sys.stderr)
+        print(
+            f"{name} has random weights{unless}. For trained ones, pass {flags}.", file=sys.stderr
+        )
     module = as_module(model)
     return module if isinstance(module, fx.GraphModule) else module.eval()
 

@@ -29,13 +29,17 @@ def check_free(path: Path, overwrite: bool) -> None:
     if path.is_dir():
         raise ExtractionError(f"{path} is a folder. Name a file.")
     if os.path.lexists(path) and not overwrite:
-        raise ExtractionError(f"{path} exists. Pass --overwrite to replace it, or name another place.")
+        raise ExtractionError(
+            f"{path} exists. Pass --overwrite to replace it, or name another place."
+        )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ExtractionError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
-def write_blocks(blocks: dict[str, Block], skipped: dict[str, str], options: argparse.Namespace) -> Report:
+def write_blocks(
+    blocks: dict[str, Block], skipped: dict[str, str], options: argparse.Namespace
+) -> Report:
     """No file appears until all are complete, and the manifest comes last."""
     folder, rows = options.output, []
     files = dict(zip(blocks, _file_names(blocks, options.format), strict=True))
@@ -53,9 +57,24 @@ def write_blocks(blocks: dict[str, Block], skipped: dict[str, str], options: arg
                 export_onnx(block.cpu(), example, scratch)
             else:
                 write_program(block.cpu(), example, scratch)
-            facts = {"kind": layer.kind, "input_shape": layer.input_shape, "output_shape": layer.output_shape}
-            facts |= {"dtype": str(example.dtype).removeprefix("torch."), "bits": layer.grid and layer.grid.bits}
-            rows.append({"name": name, "file": files[name], **facts, "has_batchnorm": layer.has_batchnorm, "note": layer.note})
+            facts = {
+                "kind": layer.kind,
+                "input_shape": layer.input_shape,
+                "output_shape": layer.output_shape,
+            }
+            facts |= {
+                "dtype": str(example.dtype).removeprefix("torch."),
+                "bits": layer.grid and layer.grid.bits,
+            }
+            rows.append(
+                {
+                    "name": name,
+                    "file": files[name],
+                    **facts,
+                    "has_batchnorm": layer.has_batchnorm,
+                    "note": layer.note,
+                }
+            )
         report = Report(rows, skipped, format=options.format, batchnorm=options.batchnorm)
         manifest.write_text(report.to_json(), encoding="utf-8")
     return report

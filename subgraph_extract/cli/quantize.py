@@ -21,7 +21,11 @@ def quantize(model: nn.Module, batches: Any, scheme: str, **settings: Any) -> nn
     if scheme == "w4a8":
         advanced.weights_quantization_params = QuantizationParameters(num_bits=4, per_channel=True)
         device = nncf.TargetDevice.NPU
-    options = {"subset_size": len(batches), "target_device": device, "advanced_parameters": advanced}
+    options = {
+        "subset_size": len(batches),
+        "target_device": device,
+        "advanced_parameters": advanced,
+    }
     try:
         return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches), **options)
     except Exception as error:

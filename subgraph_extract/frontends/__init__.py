@@ -11,7 +11,6 @@ from torch import Tensor, fx, nn
 from ..errors import ExtractionError
 from ..graph.node import Tape
 from . import eager, fx_graph, leaks, nncf2, nncf3
-
 from .inputs import Arguments, as_arguments, map_tensors, specs_of
 from .models import is_a, unwrap
 from .padding import find_same_padding
@@ -43,7 +42,9 @@ def lower(model: nn.Module, example_inputs: Any = None, nncf_graph: Any = None) 
     return tape
 
 
-def observe(model: nn.Module, inputs: Any, names: Collection[str]) -> tuple[dict[str, Tensor], Tape]:
+def observe(
+    model: nn.Module, inputs: Any, names: Collection[str]
+) -> tuple[dict[str, Tensor], Tape]:
     """Run the source itself, and copy out the values of the named nodes as they are made."""
     recorder = Recorder(symbolic=False, wanted=names)
     tape = _run(model, as_arguments(inputs), recorder)

@@ -15,7 +15,6 @@ from ..graph.node import Call, Depends, Node, Tape, leaves, map_leaves
 from ..graph.program import after, guard
 from .models import NNCF_HOOKS
 
-
 _HOOK = re.compile(rf"{NNCF_HOOKS}\.(\w+_hook)s\.([^.]+)\.(\d+)")
 _PLACES = (torch.device, torch.dtype)
 

@@ -18,7 +18,7 @@ _PRODUCTS = ("addmm", "mm", "bmm")
 
 
 def call(target: Any, args: Any, kwargs: Any, recorder: Recorder) -> Any:
-    """Call a graph's function. The batch norm that returns three tensors counts as the plain one."""
+    """Call a graph's function. The batch norm with three results counts as the plain one."""
     if ops.raw_name(target) != "_native_batch_norm_legit_no_training":
         return target(*args, **kwargs)
     x, weight, bias, mean, variance, _, eps = args
@@ -91,9 +91,11 @@ def _pad(group: list[fx.Node], values: Any, recorder: Recorder) -> tuple[Any, An
     totals = [padded.size(axis) - x.size(axis) for axis in range(x.dim() - 1, 0, -1)]
     totals = totals[:-1] if len(totals) > 1 and not totals[-1] else totals
     for mode in ("reflect", "replicate", "circular"):
-        splits = [sorted(range(n + 1), key=lambda left: abs(2 * left - n)) for n in totals]  # noqa: B023
+        splits = [sorted(range(n + 1), key=lambda left: abs(2 * left - n)) for n in totals]
         for lefts in itertools.product(*splits):
-            amounts = [n for left, total in zip(lefts, totals, strict=True) for n in (left, total - left)]
+            amounts = [
+                n for left, total in zip(lefts, totals, strict=True) for n in (left, total - left)
+            ]
             try:
                 if torch.equal(F.pad(probe, amounts, mode), padded):
                     return F.pad, (x, amounts, mode)

@@ -52,7 +52,10 @@ def stored_inputs(model: fx.GraphModule) -> list[Any] | None:
     if not all("val" in node.meta for node in nodes):
         return None
     values = [node.meta["val"] for node in nodes]
-    return [Spec(tuple(map(_hint, x.shape)), x.dtype) if isinstance(x, Tensor) else _hint(x) for x in values]
+    return [
+        Spec(tuple(map(_hint, x.shape)), x.dtype) if isinstance(x, Tensor) else _hint(x)
+        for x in values
+    ]
 
 
 def _hint(size: Any) -> Any:
@@ -132,7 +135,9 @@ class _Walker(fx.Interpreter):
         if target is operator.getitem and isinstance(args[0], tuple | list | dict):
             return target(*args)
         with self.recorder.paused():
-            return self.builder.add_unrun(target, *map_leaves((args, kwargs), self.recorder.node_of))
+            return self.builder.add_unrun(
+                target, *map_leaves((args, kwargs), self.recorder.node_of)
+            )
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if not _has_nodes((args, kwargs)):
@@ -175,7 +180,8 @@ def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
         if stack is None or node.op in ("get_attr", "placeholder"):
             waiting.append(node)
             continue
-        stacks.update(dict.fromkeys(waiting, {k: v for k, v in stack.items() if k in previous}))
+        shared = {key: entry for key, entry in stack.items() if key in previous}
+        stacks.update(dict.fromkeys(waiting, shared))
         stacks[node], previous, waiting = stack, stack, []
     return stacks
 

@@ -30,7 +30,9 @@ def mark_leaks(tape: Tape, strays: list[Node], second: Tape | None) -> None:
         if node in suspects:
             leaked = twin is None or not _same(node.value, twin.value)
         else:
-            leaked = node.kind != "guard" and twin is not None and _literals(node) != _literals(twin)
+            leaked = (
+                node.kind != "guard" and twin is not None and _literals(node) != _literals(twin)
+            )
         if leaked:
             node.opaque = _REASON
         follows = any(source.depends is Depends.DATA for source in node.inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -74,7 +75,9 @@ def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
             inner = inner_module(module)
             for name, child in reversed(list(module._modules.items())):
                 if child is not None:
-                    pending.append((path if child is inner else f"{path}.{name}".lstrip("."), child))
+                    pending.append(
+                        (path if child is inner else f"{path}.{name}".lstrip("."), child)
+                    )
 
 
 def plain_path(root: nn.Module, path: str) -> str:
@@ -91,9 +94,7 @@ def plain_path(root: nn.Module, path: str) -> str:
 
 def device_of(model: nn.Module) -> torch.device | None:
     """The device of the model's first parameter or buffer."""
-    tensor = next(model.parameters(), None)
-    tensor = next(model.buffers(), None) if tensor is None else tensor
-    return None if tensor is None else tensor.device
+    return next((t.device for t in itertools.chain(model.parameters(), model.buffers())), None)
 
 
 def clone(model: M) -> M:

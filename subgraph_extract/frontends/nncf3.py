@@ -109,7 +109,9 @@ class _Walker:
         last_use = {source.node_id: key for key in edges for source, *_ in edges[key].values()}
         for node in nodes:
             if node.node_type == _OUTPUT:
-                self.outputs += [self._argument(node, 0, None, e) for e in edges[node.node_id].values()]
+                self.outputs += [
+                    self._argument(node, 0, None, e) for e in edges[node.node_id].values()
+                ]
             elif node.node_type not in (_INPUT, _CONSTANT):
                 self._call(node, edges[node.node_id])
             for source, port, _ in edges[node.node_id].values():
@@ -153,7 +155,11 @@ class _Walker:
         call, ports, tape = node.layer_attributes, itertools.count(), self.builder.tape
 
         def fill(value: Any) -> Any:
-            if isinstance(value, list | tuple) and value and all(is_a(x, "TensorMeta") for x in value):
+            if (
+                isinstance(value, list | tuple)
+                and value
+                and all(is_a(x, "TensorMeta") for x in value)
+            ):
                 return type(value)(map(fill, value))
             port = next(ports)
             if is_a(value, "TensorMeta"):
@@ -175,8 +181,10 @@ class _Walker:
                 made.depends, made.opaque = Depends.DATA, _NO_EDGE
             elif made.inputs and made.inputs[-1].opaque:
                 made.depends = Depends.DATA
-        if made := next((n for n in tape.nodes[start:] if n.kind not in ("after", "constant")), None):
-            made.name = node.node_name
+        if first := next(
+            (n for n in tape.nodes[start:] if n.kind not in ("after", "constant")), None
+        ):
+            first.name = node.node_name
         self.wrote = any(made.writes for made in tape.nodes[start:])
         outputs = self.recorder.activations(result)
         alias = Call(node.node_name, "", None, False, start, len(tape.nodes), inputs, outputs)
@@ -249,4 +257,6 @@ class _Walker:
 
 
 def _meta_of(edge: Any) -> Spec:
-    return Spec(tuple(edge.tensor_shape), torch.float32 if edge.dtype.value == "float" else torch.int64)
+    return Spec(
+        tuple(edge.tensor_shape), torch.float32 if edge.dtype.value == "float" else torch.int64
+    )

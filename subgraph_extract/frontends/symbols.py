@@ -89,24 +89,17 @@ for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift"
     setattr(Symbol, f"__r{_name}__", _method(getattr(operator, _name), reflected=True))
 for _name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "and_", "or_", "xor"]:
     setattr(Symbol, f"__{_name.strip('_')}__", _method(getattr(operator, _name)))
-for _name, _function in {
-    "ceil": math.ceil,
-    "floor": math.floor,
-    "trunc": math.trunc,
-    "round": round,
-    "sym_max": torch.sym_max,
-    "sym_min": torch.sym_min,
-    "sym_float": torch.sym_float,
-}.items():
-    setattr(Symbol, f"__{_name}__", _method(_function))
+for _name in ["ceil", "floor", "trunc", "sym_max", "sym_min", "sym_float"]:
+    setattr(Symbol, f"__{_name}__", _method(getattr(torch if "sym" in _name else math, _name)))
+Symbol.__round__ = _method(round)  # type: ignore[attr-defined]
 
 
-class _Integer(Symbol, torch.SymInt):  # type: ignore[misc]
+class _Integer(Symbol, torch.SymInt):
     def __index__(self) -> int:
         return self.pin()
 
 
-class _Real(Symbol, torch.SymFloat):  # type: ignore[misc]
+class _Real(Symbol, torch.SymFloat):
     pass
 
 

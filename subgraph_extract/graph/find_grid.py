@@ -72,7 +72,7 @@ def _nncf(node: Node) -> Grid | None:
         low, span = quantizers.asymmetric_range(given["input_low"], width, levels)
     scale = span / (levels - 1)
     zero = qmin + torch.round(-low / scale)
-    return make_grid(scale, zero, qmin, qmin + levels - 1, node.shape and len(node.shape) or None)
+    return make_grid(scale, zero, qmin, qmin + levels - 1, (node.shape and len(node.shape)) or None)
 
 
 def _fake_quantize(node: Node) -> Grid | None:
@@ -154,12 +154,14 @@ def _arithmetic_grid(node: Node, weight: Tensor) -> Grid | None:
 def _larger_first(node: Node) -> tuple[Any, Any]:
     first, second = node.args
     sizes = [math.prod(x.shape or ()) if isinstance(x, Node) else 0 for x in node.args]
-    return (second, first) if sizes[1] > sizes[0] and node.kind in ("add", "mul") else (first, second)
+    return (
+        (second, first) if sizes[1] > sizes[0] and node.kind in ("add", "mul") else (first, second)
+    )
 
 
 def _integer_range(node: Any) -> tuple[int, int] | None:
     """The range of a value that was rounded or stored as integers; `None` for any other."""
-    top, bounds = node, [None, None]
+    top, bounds = node, list[Any]([None, None])
     while isinstance(node, Node):
         if node.kind == "round" or node.dtype in (torch.int8, torch.uint8, torch.int16):
             break
@@ -170,7 +172,7 @@ def _integer_range(node: Any) -> tuple[int, int] | None:
             bounds[node.args[0].kind in ("gt", "ge")] = limit if limit.numel() == 1 else None
             node = node.args[2]
             continue
-        elif not (node.kind in ops.CASTS | ops.COPIES | ops.RESHAPES):
+        elif node.kind not in ops.CASTS | ops.COPIES | ops.RESHAPES:
             return None
         node = node.args[0]
     else:

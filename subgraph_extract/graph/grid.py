@@ -76,7 +76,9 @@ def holding(grid: Grid, weight: Tensor) -> Grid | None:
 def storage_type(grid: Grid) -> torch.dtype:
     """The smallest integer type that holds the grid's range."""
     types = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-    return next(t for t in types if torch.iinfo(t).min <= grid.qmin <= grid.qmax <= torch.iinfo(t).max)
+    return next(
+        t for t in types if torch.iinfo(t).min <= grid.qmin <= grid.qmax <= torch.iinfo(t).max
+    )
 
 
 def make_grid(scale: Tensor, zero: Tensor, qmin: int, qmax: int, rank: int | None) -> Grid | None:
@@ -91,7 +93,13 @@ def make_grid(scale: Tensor, zero: Tensor, qmin: int, qmax: int, rank: int | Non
     axis = axes[0] + (rank or scale.dim()) - scale.dim() if axes else None
     shape = (-1,) if axes else ()
     scale = scale.to(torch.promote_types(scale.dtype, torch.float32), copy=True)
-    return Grid(scale.reshape(shape), zero.reshape(shape).to(torch.int32, copy=True), int(qmin), int(qmax), axis)
+    return Grid(
+        scale.reshape(shape),
+        zero.reshape(shape).to(torch.int32, copy=True),
+        int(qmin),
+        int(qmax),
+        axis,
+    )
 
 
 def scaled(grid: Grid, gain: Tensor) -> Grid | None:

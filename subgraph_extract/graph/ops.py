@@ -110,7 +110,9 @@ def may_alias(kind: str) -> bool:
         return True
     packet: Any = getattr(torch.ops.aten, kind, None)
     overloads = [getattr(packet, name) for name in getattr(packet, "overloads", list)()]
-    return any(r.alias_info and not r.alias_info.is_write for o in overloads for r in o._schema.returns)
+    return any(
+        r.alias_info and not r.alias_info.is_write for o in overloads for r in o._schema.returns
+    )
 
 
 def is_spelled(node: Node) -> bool:
@@ -152,7 +154,7 @@ def _bind(names: str, args: tuple[Any, ...], kwargs: dict[str, Any], **defaults:
 def _layer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
     if str(function).startswith(("quantized.", "onednn.")):
         return None
-    names, defaults = "input weight bias", {"bias": None}
+    names, defaults = "input weight bias", dict[str, Any](bias=None)
     geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
     if kind in CONVOLUTIONS:
         names, defaults = f"{names} stride padding dilation groups", defaults | geometry

@@ -45,7 +45,8 @@ def step(node: Node, values: Mapping[int, Any], op: Any = None) -> Any:
     args, kwargs = map_leaves(
         (node.args, node.kwargs), lambda x: values[x.index] if isinstance(x, Node) else x
     )
-    return (node.op if op is None else op)(*args, **kwargs)
+    op = node.op if op is None else op
+    return op(*args, **kwargs)
 
 
 def last_uses(nodes: Sequence[Node], kept: Sequence[Node]) -> dict[int, list[int]]:
@@ -69,7 +70,9 @@ def evaluate(target: Any, replaced: Mapping[Node, Tensor] | None = None) -> Any:
 
     def known(node: Node) -> bool:
         if replaced:
-            return node in replaced or (node.value is not None and node.kind in ("constant", "size"))
+            return node in replaced or (
+                node.value is not None and node.kind in ("constant", "size")
+            )
         return node.value is not None
 
     if known(target) and not replaced:

@@ -95,7 +95,9 @@ def coefficients(steps: list[Node], layer: Node) -> tuple[Tensor, Tensor]:
     shift = torch.zeros_like(gain)
     for step in steps:
         if step.kind in _ARITHMETIC:
-            value = torch.as_tensor(evaluate(operand(step)), dtype=gain.dtype, device="cpu").flatten()
+            value = torch.as_tensor(
+                evaluate(operand(step)), dtype=gain.dtype, device="cpu"
+            ).flatten()
             shift = getattr(shift, step.kind)(value)
             gain = getattr(gain, step.kind)(value) if step.kind in ("mul", "div") else gain
     return gain, shift

@@ -41,7 +41,7 @@ class Layer:
     def flops(self) -> int | None:
         """Multiplications and additions for the example input, counted apart."""
         shape = self.input_shape if self.kind in ops.TRANSPOSED else self.output_shape
-        return shape and 2 * math.prod(shape) * math.prod(self.weight_shape[1:]) or None
+        return (shape and 2 * math.prod(shape) * math.prod(self.weight_shape[1:])) or None
 
 
 @dataclass(eq=False)
@@ -81,7 +81,10 @@ class Match:
             return ""
         rank = self.node.shape and len(self.node.shape)
         features = norm.kwargs["running_mean"].shape[0]
-        if features != chain.channels(self.node) or rank not in (None, len(self.weight.shape or ())):
+        if features != chain.channels(self.node) or rank not in (
+            None,
+            len(self.weight.shape or ()),
+        ):
             return "batch norm stays frozen: it scales another axis than the layer's channels"
         if rank is None and self.node.kind == "linear":
             return "batch norm stays frozen: its axis is unknown without example_inputs"
@@ -132,7 +135,7 @@ def find_layers(tape: Tape) -> tuple[dict[str, Match], dict[str, str]]:
 
 
 def obstacle(node: Node) -> str | None:
-    """"" for a layer, the reason for a call that has weights but is none, else `None`."""
+    """ "" for a layer, the reason for a call that has weights but is none, else `None`."""
     if node.kind in ops.LAYERS and ops.is_spelled(node):
         given = [source for source in node.inputs if source is not node.args[0]]
         if node.opaque:
@@ -193,7 +196,11 @@ def _path(tape: Tape, node: Node) -> str:
     if isinstance(weight, Node) and weight.depends is not Depends.DATA:
         for constant in constants_of(weight)[:1]:
             owner, _, attribute = constant.name.partition(".parametrizations.")[0].rpartition(".")
-            owner = f"{owner}.{attribute}".lstrip(".") if ".parametrizations." in constant.name else owner
+            owner = (
+                f"{owner}.{attribute}".lstrip(".")
+                if ".parametrizations." in constant.name
+                else owner
+            )
             if owner.startswith(f"{path}." if path else "") and owner and not owner.startswith("_"):
                 return path if tape.calls[node.call].builtin else owner
     return path or node.kind
@@ -223,11 +230,15 @@ def _is_int8_kernel(node: Node) -> bool:
     if node.kind == "module":
         return any(hasattr(node.op, name) for name in ("_packed_params", "_all_weight_values"))
     named = any(part in node.kind for part in ("conv", "linear", "lstm", "gru", "pack_mm"))
-    return named and (str(node.op).startswith(("quantized.", "onednn.")) or "quantized" in node.kind)
+    return named and (
+        str(node.op).startswith(("quantized.", "onednn.")) or "quantized" in node.kind
+    )
 
 
 def _holds_matrices(module: Any) -> bool:
-    return "Embedding" not in type(module).__name__ and any(p.dim() > 1 for p in module.parameters())
+    return "Embedding" not in type(module).__name__ and any(
+        p.dim() > 1 for p in module.parameters()
+    )
 
 
 def _is_matrix_parameter(node: Node) -> bool:

@@ -33,7 +33,11 @@ class Names:
             return Call(name, "", None, False, found.index, stop, inputs or [found], outputs)
         inputs, outputs = self.tape.boundary(found)
         rival = self.tape.aliases.get(name, found)
-        if isinstance(rival, Call) and rival is not found and rival.start not in range(found.start, found.stop):
+        if (
+            isinstance(rival, Call)
+            and rival is not found
+            and rival.start not in range(found.start, found.stop)
+        ):
             raise ExtractionError(
                 f"{name!r} is ambiguous: it is a module's path and also the name of a node outside "
                 f"that module. Say {name + '@0'!r} for the module, or "

@@ -105,7 +105,9 @@ def single_layer(tape: Tape, source: Node, target: Node, names: dict[Node, str])
         node = chain.activation_of(node)
     if node is None or node is source or obstacle(node) != "":
         return None
-    if not all(chain.is_step(step, node) for step in steps) or any(map(chain.is_batch_norm, steps[:-1])):
+    if not all(chain.is_step(step, node) for step in steps) or any(
+        map(chain.is_batch_norm, steps[:-1])
+    ):
         return None
     pads = [pad for pad in pads_of(tape, node) if pad.index > source.index]
     match = Match(tape, names.get(node, node.name), node, pads, steps)
@@ -119,7 +121,9 @@ def branches_around(match: Match, source: Node, start: int, stop: int) -> bool:
     """Whether there is a guard that the layer's block would lose. It keeps those of its padding."""
     tape, own = match.tape, match.tape.calls[(match.pads[0] if match.pads else match.node).call]
     guards = _guards(tape, _reached(tape, {source}, stop), start, stop) if tape.guards else []
-    return any(g.depends is Depends.DATA or not own.start <= g.index < match.node.index for g in guards)
+    return any(
+        g.depends is Depends.DATA or not own.start <= g.index < match.node.index for g in guards
+    )
 
 
 def _guards(tape: Tape, reached: set[Node], start: int, stop: int) -> list[Node]:

@@ -79,7 +79,7 @@ class Block(nn.Module):
         return y if self.batchnorm is None else self.batchnorm(y)
 
     def _coefficients(self) -> tuple[Tensor, Tensor]:
-        """The gain and shift of each channel, in float64, that follow the call and can be folded."""
+        """The foldable gain and shift of each channel after the call, in float64."""
         count = self.weight.shape[0]
         if self.layer.kind in ops.TRANSPOSED:
             count = self.weight.shape[1] * self.geometry["groups"]
@@ -98,7 +98,9 @@ class Block(nn.Module):
             return gain.view(-1, 1, *ones)
         groups = self.geometry["groups"]
         per_group = gain.view(groups, -1, *ones)
-        return per_group if groups == 1 else per_group.repeat_interleave(len(self.weight) // groups, 0)
+        return (
+            per_group if groups == 1 else per_group.repeat_interleave(len(self.weight) // groups, 0)
+        )
 
     def _source_grid(self) -> Grid | None:
         """The source's grid, with the integers that the weight has now."""

@@ -38,7 +38,7 @@ class _Linear(nn.Module):
 
     def __init__(self, grid: Grid, dtype: torch.dtype) -> None:
         super().__init__()
-        self.attributes = {} if grid.axis is None else {"axis": grid.axis}
+        self.attributes: Any = {} if grid.axis is None else {"axis": grid.axis}
         self.register_buffer("scale", grid.scale.float())
         self.register_buffer("zero_point", grid.zero_point.to(dtype))
 
@@ -51,6 +51,7 @@ class _Linear(nn.Module):
 
 class _Weight(_Linear):
     integers: Tensor
+    gain: Tensor | None
 
     def __init__(self, grid: Grid, dtype: torch.dtype, gain: Tensor | None = None) -> None:
         storage, self.bits = _storage(grid)
@@ -146,8 +147,15 @@ def _quantized_input(node: Node, grid: Grid) -> Node | None:
 
 def _storage(grid: Grid) -> tuple[torch.dtype, int]:
     """The type in which torch exports the integers, and the bits that they need of it."""
-    low, high = min(grid.qmin, int(grid.zero_point.min())), max(grid.qmax, int(grid.zero_point.max()))
-    for bits, signed, unsigned in ((4, torch.int8, torch.uint8), (8, torch.int8, torch.uint8), (16, torch.int16, torch.uint16)):
+    low, high = (
+        min(grid.qmin, int(grid.zero_point.min())),
+        max(grid.qmax, int(grid.zero_point.max())),
+    )
+    for bits, signed, unsigned in (
+        (4, torch.int8, torch.uint8),
+        (8, torch.int8, torch.uint8),
+        (16, torch.int16, torch.uint16),
+    ):
         if low >= 0 and high < 2**bits:
             return unsigned, bits
         if -(2 ** (bits - 1)) <= low and high < 2 ** (bits - 1):

@@ -50,7 +50,7 @@ def _pin(region: Cut, x: Node, measured: list[Node]) -> None:
     shape = x.shape or ()
     for node in ancestors(measured, lambda source: source.kind == "size"):
         if node.kind == "size":
-            axis = node.args[1] if len(node.args) > 1 else None
+            axis: Any = node.args[1] if len(node.args) > 1 else None
             exact = node.args[0] is x and isinstance(axis, int)
             axes = [axis % len(shape)] if exact else range(bool(axis), len(shape))
             region.sizes.setdefault(x, {}).update({axis: shape[axis] for axis in axes})

@@ -129,13 +129,16 @@ class Region(nn.Module):
             wrong_rank = ranked and x.dim() != len(node.shape or ())
             if wrong_rank or any(x.shape[axis] != size for axis, size in sizes.items()):
                 raise GuardError(
-                    f"The code after {node.name!r} was recorded for shape {node.shape}, and may not "
-                    f"hold for {tuple(x.shape)}. Extract from the eager model, with example inputs "
-                    "like this one."
+                    f"The code after {node.name!r} was recorded for shape {node.shape}, and may "
+                    f"not hold for {tuple(x.shape)}. Extract from the eager model, with example "
+                    "inputs like this one."
                 )
 
     def _refuse_training(self, *_: Any) -> None:
-        raise ExtractionError(f"This region cannot be trained: {self._untrainable}.")
+        raise ExtractionError(
+            f"This region cannot be trained: {self._untrainable}, so its gradient is unknown. "
+            "Train its layers' blocks instead."
+        )
 
     def _detach(self, cut: Cut) -> dict[int, Node]:
         """Copies of the nodes that point to nothing else on the tape. Tensors go into `self`."""
@@ -169,9 +172,9 @@ class Region(nn.Module):
             else:
                 twin.value = value
         if node.gradient == "custom":
-            self._untrainable = f"{node.name!r} is inside a custom autograd.Function, whose backward is not recorded. Train its blocks instead"
+            self._untrainable = f"{node.name!r} is inside a custom autograd.Function"
         elif node.op is not None and _is_leaf(node):
-            self._untrainable = f"{node.name!r} is a toolkit's own call, kept as its value. Train its blocks instead"
+            self._untrainable = f"{node.name!r} is a toolkit's own call, kept as its value"
 
     def _hold(self, node: Node, name: str, value: Any) -> None:
         """Register a tensor or module under the source's path, or under a free name."""

@@ -106,7 +106,9 @@ def _disagreement(name: str, candidate: nn.Module, block: Any, inputs: tuple[Ten
             trials.append((noise,))
     with exact_float32():
         for trial in trials:
-            for actual, expected in zip(leaves(candidate(*trial)), leaves(block(*trial)), strict=True):
+            for actual, expected in zip(
+                leaves(candidate(*trial)), leaves(block(*trial)), strict=True
+            ):
                 limit = INT8_TOLERANCE if name == "int8" else tolerance(expected.dtype)
                 if (error := relative_error(actual, expected)) > limit:
                     return f"dropped: it differs from the block by {error:.1e}"

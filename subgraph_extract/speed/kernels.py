@@ -14,6 +14,7 @@ from ..graph import ops
 from ..modules.block import Block
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_NO_ACTIVATION: Any = "none", [], ""
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -76,18 +77,23 @@ class Pointwise(Kernel):
         plain = block.layer.kind in ops.CONVOLUTIONS and block.geometry["groups"] == 1
         if not plain or block.weight[0, 0].numel() > 1 or any(block.geometry["padding"]):
             raise ExtractionError("It is not a plain 1 x 1 convolution.")
-        self.strides = (..., *(slice(None, None, step) for step in block.geometry["stride"]))
+        self.strides: Any = (..., *(slice(None, None, step) for step in block.geometry["stride"]))
 
     def run(self, block: Block, x: Tensor) -> Tensor:
         pixels = x[self.strides].movedim(1, -1)
-        return F.linear(pixels.flatten(0, -2), block.weight.flatten(1), block.bias).unflatten(0, pixels.shape[:-1]).movedim(-1, 1)
+        return (
+            F.linear(pixels.flatten(0, -2), block.weight.flatten(1), block.bias)
+            .unflatten(0, pixels.shape[:-1])
+            .movedim(-1, 1)
+        )
 
 
 class Prepacked(_Prepared):
     """oneDNN, with the weight reordered once instead of on every call."""
 
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
-        dnn, weight, shape = torch.ops.mkldnn, block.weight.data, self.example_shape
+        dnn: Any = torch.ops.mkldnn
+        weight, shape = block.weight.data, self.example_shape
         if block.layer.kind == "linear":
             op, geometry = dnn._linear_pointwise, []
             packed = dnn._reorder_linear_weight(weight, max(1, torch.Size(shape[:-1]).numel()))
@@ -99,7 +105,7 @@ class Prepacked(_Prepared):
             op = dnn._convolution_pointwise
             geometry = _geometry(block, "padding stride dilation groups")
             packed = dnn._reorder_convolution_weight(weight, *geometry, shape)
-        op, arguments = op.default, (packed, block.bias, *geometry, "none", [], "")
+        op, arguments = op.default, (packed, block.bias, *geometry, *_NO_ACTIVATION)
         return lambda x: op(channels_last(x) if geometry else x, *arguments)
 
 
@@ -107,7 +113,8 @@ class Int8(_Prepared):
     """Puts the input on its grid, and multiplies integers. The result is float32."""
 
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
-        grid, inputs, dnn = block.grid, block.layer.input_grid, torch.ops.onednn
+        dnn: Any = torch.ops.onednn
+        grid, inputs = block.grid, block.layer.input_grid
         if grid is None or inputs is None or block.layer.kind in ops.TRANSPOSED:
             raise ExtractionError("int8 needs a convolution or linear layer with both grids.")
         integers = grid.integers()
@@ -123,7 +130,7 @@ class Int8(_Prepared):
             op, geometry = dnn.qconv_pointwise, _geometry(block, "stride padding dilation groups")
             packed = dnn.qconv_prepack(steps.char(), scales, scale, zero, *geometry, shape)
         weight = packed, scales, torch.zeros(len(steps), dtype=torch.int64), block.bias
-        arguments = scale, zero, *weight, *geometry, 1.0, 0, torch.float32, "none", [], ""
+        arguments = scale, zero, *weight, *geometry, 1.0, 0, torch.float32, *_NO_ACTIVATION
         op, top = op.default, inputs.qmax - inputs.qmin
         return lambda x: op(_to_bytes(x, scale, zero, top), *arguments)
 
@@ -137,12 +144,18 @@ class CudaGraph(_Prepared):
 
     def suits(self, x: Tensor) -> bool:
         fits = x.is_cuda and x.shape == self.example_shape
-        return fits and not (torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing())
+        return fits and not (
+            torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
+        )
 
     @torch.inference_mode(False)
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
         with torch.cuda.device(x.device), torch.no_grad():
-            entry, graph, side = channels_last(x).clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+            entry, graph, side = (
+                channels_last(x).clone(),
+                torch.cuda.CUDAGraph(),
+                torch.cuda.Stream(),
+            )
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):  # cuDNN chooses its algorithm, which cannot be recorded.
                 block._call(entry, block.weight, block.bias)
@@ -168,5 +181,5 @@ def _to_bytes(x: Tensor, scale: float, zero: int, top: int) -> Tensor:
     """One pass over the input. `int_repr()` would make a second."""
     quantized = torch.quantize_per_tensor(x, scale, zero, torch.quint8)
     integers = x.new_empty(0, dtype=torch.uint8)
-    integers.set_(quantized.untyped_storage(), 0, x.shape, quantized.stride())  # type: ignore[call-overload]
+    integers.set_(quantized.untyped_storage(), 0, x.shape, quantized.stride())
     return integers if top == 255 else integers.clamp_(max=top)

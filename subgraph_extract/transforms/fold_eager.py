@@ -51,7 +51,9 @@ class Folder:
         call = self.tape.calls[match.node.call]
         borrowed = match.weight.kind == "constant" and not call.builtin
         owner = match.weight.name.rpartition(".")[0] if borrowed else call.path
-        return owner if owner in self.modules else call.path, self.tape.calls[match.norm[0].call].path
+        return owner if owner in self.modules else call.path, self.tape.calls[
+            match.norm[0].call
+        ].path
 
     def _check_exclusive(self, match: Match) -> None:
         """The layer and the batch norm must only ever be used together."""
@@ -69,7 +71,9 @@ class Folder:
             check_wiring(member)
             for call in self.tape.enclosing(member.node):
                 if call.name in self.branching and member.norm[0] in call:
-                    raise Unfoldable(f"the code of {call.name or 'the model'!r} branches on its input")
+                    raise Unfoldable(
+                        f"the code of {call.name or 'the model'!r} branches on its input"
+                    )
                 if member.norm[0] in call:
                     break
 
@@ -81,7 +85,12 @@ class Folder:
     def _children(self, match: Match, call: Call) -> nn.Module | None:
         """The modules that the batch norm's own calls next, if that is all that it does."""
         children = self.modules[call.path].named_children()
-        runs = {n: c for n, _ in children for c in self.calls[f"{call.path}.{n}"] if c.parent == call.name}
+        runs = {
+            n: c
+            for n, _ in children
+            for c in self.calls[f"{call.path}.{n}"]
+            if c.parent == call.name
+        }
         value, names = [match.chain[-1]], sorted(runs, key=lambda name: runs[name].start)
         for name in names:
             if runs[name].inputs != value:

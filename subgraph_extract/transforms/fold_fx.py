@@ -25,7 +25,9 @@ class Folder:
                 self.origins.update(dict.fromkeys(range(span.start, span.stop), node))
 
     def fold(self, match: Match) -> Refit:
-        layer, first, last = (self.origins[n.index] for n in (match.node, match.norm[0], match.norm[-1]))
+        layer, first, last = (
+            self.origins[n.index] for n in (match.node, match.norm[0], match.norm[-1])
+        )
         if layer is first:
             raise Unfoldable("it is inside the layer's own module; fold the exported model")
         tensors = refit(match)

@@ -35,7 +35,7 @@ def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
 
 
 def revert_sync_batchnorm(model: M) -> M:
-    """A copy of the model with ordinary batch norms. Those that we converted get their class back."""
+    """A copy with ordinary batch norms. Those that we converted get their class back."""
     result = clone(model)
     for path, module in result.named_modules():
         if isinstance(module, nn.SyncBatchNorm):

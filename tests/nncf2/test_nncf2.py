@@ -28,7 +28,10 @@ def test_it_agrees_with_nncfs_own_extractor(network, last):
 
 
 def test_transposed_conv(network):
-    ends = ["Small/ConvTranspose2d[up]/conv_transpose2d_0"], ["Small/BatchNorm2d[up_bn]/batch_norm_0"]
+    ends = (
+        ["Small/ConvTranspose2d[up]/conv_transpose2d_0"],
+        ["Small/BatchNorm2d[up_bn]/batch_norm_0"],
+    )
     assert se.verify(network, images(), blocks={"up": se.extract_model(network, *ends)}).ok
 
 
