@@ -5,6 +5,7 @@ import copy
 import nncf
 import torch
 import torch.nn.functional as F
+from nncf.quantization.advanced_parameters import QuantizationParameters
 from torch.func import functional_call
 
 import subgraph_extract as se
@@ -18,7 +19,16 @@ def main() -> tuple[float, float]:
     torch.manual_seed(0)
     data = [torch.randn(8, 3, 32, 32) for _ in range(16)]
     model = encoder_decoder()
-    quantized = nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data))
+    four_bits = QuantizationParameters(num_bits=4, per_channel=True)
+    quantized = nncf.quantize(
+        copy.deepcopy(model),
+        nncf.Dataset(data),
+        subset_size=len(data),
+        target_device=nncf.TargetDevice.NPU,
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            weights_quantization_params=four_bits
+        ),
+    )
 
     # The block learns to give the float layer's output from the quantized model's input.
     inputs = [found[NAME][0] for found in se.capture(quantized, data, [NAME])]
@@ -34,7 +44,7 @@ def main() -> tuple[float, float]:
             batches
         )
 
-    optimizer = torch.optim.Adam(block.parameters(), lr=3e-5)
+    optimizer = torch.optim.Adam(block.parameters(), lr=3e-4)
     first = best = loss(validation).item()
     best_state, waited = copy.deepcopy(block.state_dict()), 0
     for _ in range(100):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize
 
 import subgraph_extract as se
+from subgraph_extract.speed import kernels
 
 from .cases import CASES
 from .helpers import Net, Small, close, images, nncf_quantized, pt2e, randomised
@@ -131,6 +132,12 @@ def test_an_activation_grid_narrower_than_its_type_is_clipped(path):
     model, x = Net(lambda m, x: m.q(x.flip(1)).sin(), q=quantizer), 5 * images()
     se.export_onnx(model, x, path)
     close(run(path, x), model(x))
+
+
+def test_an_accelerated_block(path):
+    block = se.extract_layers(nncf_quantized(Small(), [x := images()]), x)["conv"]
+    se.export_onnx(kernels.ChannelsLast(block, x), x, path)
+    close(run(path, x), block(x))
 
 
 def test_openvino_runs_a_file(path):

@@ -5,10 +5,13 @@ The rewritten modules are for the exporter alone: run eagerly, they return zeros
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..frontends.models import is_a
 from ..graph import ops
 from ..graph.find_grid import quantizer_grid, weight_grid
 from ..graph.grid import Grid
@@ -21,6 +24,8 @@ BITS = "subgraph_extract.bits"
 
 def with_onnx_quantizers(module: nn.Module) -> nn.Module:
     """Uses up `module`, so pass a copy."""
+    if is_a(module, "Kernel") and isinstance(module.block, Block):  # From `accelerate`.
+        module = module.block
     if isinstance(module, Region):
         return _region(module)
     if isinstance(module, Block):
