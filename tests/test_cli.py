@@ -1,6 +1,7 @@
 """The command line, as a user types it."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from subgraph_extract.cli import main, outputs
 from subgraph_extract.cli.images import ImageFolder
 from subgraph_extract.modules.block import Block
 
-from .helpers import LAYERS, Small, boundary, close, images
+from .helpers import LAYERS, Small, boundary, close, images, pt2e
 
 ROOT = Path(__file__).parents[1]
 SMALL = "tests.helpers:Small --input-shape 1x3x8x8"
@@ -153,6 +154,17 @@ def test_calibrate_writes_a_checkpoint_that_the_other_commands_read(run, photos,
     assert row["bits"] == 4 and Path("out", row["file"]).exists()
 
 
+def test_calibrate_exported_programs(run):
+    model, x = Small(), images()
+    torch.save(images(8), "data.pt")
+    for name, source in {"float": model, "int8": pt2e(model, x)}.items():
+        torch.export.save(torch.export.export(source, (x,)), f"{name}.pt2")
+    run("calibrate float.pt2 --quantized int8.pt2 --data data.pt --output better.pt2")
+    line = [sys.executable, "-m", "subgraph_extract", "list", "better.pt2", "--json"]
+    listed = subprocess.check_output(line, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert {row["bits"] for row in json.loads(listed)["layers"]} == {8}
+
+
 def test_calibrate_under_torchrun(run):
     torch.save(images(8), "data.pt")
     line = f"calibrate {SMALL} --quantize w4a8 --data data.pt --batch-size 2 --json --output"
@@ -272,7 +284,7 @@ def test_bad_configs(run, text, message):
         ("list missing.pt2", "missing.pt2"),
         ("list tests.helpers:Small", "--input-shape"),
         ("list tests.helpers:Small --input-shape 1x5x8x8", "channels"),
-        ("list tests.helpers:Small --input-shape 99999x3x9999x9999", "268,435,456"),
+        ("list tests.helpers:Small --input-shape 99999x3x9999x9999", "67,108,864"),
         (f"list {SMALL} --device cuda:99", "GPU"),
         (f"verify {SMALL} --layers covn", "'conv'"),
         (f"compare {SMALL} --quantize int8", "--data"),

@@ -31,15 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if report is not None:
             print(report.to_json() if options.json else report, flush=True)
         return 0 if report is None or report.summary.get("ok", True) else 1
-    except ExtractionError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except BrokenPipeError:  # As under `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (ExtractionError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from ..errors import ExtractionError, suggest
 from .config import SECTIONS, read_config
 
-MAX_ELEMENTS = 2**28
+MAX_ELEMENTS = 2**26
 
 _COMMANDS = {
     "list": ("Show the layers.", "timm:resnet18 --pretrained"),

@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from ..calibration import ranks
 from ..errors import ExtractionError, quoted
 from ..frontends.inputs import map_tensors
-from .arguments import MAX_ELEMENTS
 from .checkpoints import read_tensors
 from .config import construct, locate, split
 from .images import MEAN, STD, ImageFolder
@@ -46,23 +45,25 @@ class Batches:
         kind, self.arguments = split(
             "dataloader", options.sections.get("dataloader", {}), "DataLoader"
         )
+        usual = shape[0] if shape and isinstance(model, torch.fx.GraphModule) else _BATCH
         self.loader = DataLoader if kind == "DataLoader" else locate(kind)
-        self.arguments["batch_size"] = options.batch_size or self.arguments.get(
-            "batch_size", _BATCH
-        )
+        size = str(options.batch_size or self.arguments.get("batch_size", usual))
+        if not size.isdecimal() or not int(size):
+            raise ExtractionError(f"The dataloader's batch_size must be 1 or more, not {size}.")
+        self.arguments["batch_size"] = int(size)
 
     def __iter__(self) -> Iterator[Any]:
         return self._from(self.dataset)
 
     def __len__(self) -> int:
         size = len(self.dataset) if isinstance(self.dataset, Subset) else self.limit
-        return math.ceil(size / (self.arguments["batch_size"] or 1))
+        return math.ceil(size / self.arguments["batch_size"])
 
     def share(self) -> Iterator[Any]:
         """This rank's batches. It loads no others, unless there are too few to go round."""
         if not isinstance(self.dataset, Subset) or len(self) < ranks.size():
             return iter(self)
-        batch = self.arguments["batch_size"] or 1
+        batch = self.arguments["batch_size"]
         mine = [i for i in range(len(self.dataset)) if i // batch % ranks.size() == ranks.rank()]
         return self._from(Subset(self.dataset, mine))
 
@@ -97,10 +98,6 @@ def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ..
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
             )
         arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
-        if math.prod(arguments["shape"]) > MAX_ELEMENTS:
-            raise ExtractionError(
-                f"The images' shape is past the limit of {MAX_ELEMENTS:,} elements."
-            )
         return construct(kind, ImageFolder, arguments)
     return construct(kind, _tensors if kind == "tensors" else locate(kind), arguments)
 

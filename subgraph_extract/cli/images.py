@@ -33,6 +33,8 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
                 f"Images fit an input of 1 or 3 channels, height and width, not {tuple(shape)}. "
                 "Give the data as a file of tensors."
             )
+        if shape[1] * shape[2] > MAX_PIXELS:
+            raise ExtractionError(f"The shape {shape} is past the limit of {MAX_PIXELS:,} pixels.")
         self.shape = tuple(shape)
         self.mean, self.std = (_per_channel(values, shape[0]) for values in (mean, std))
         self.paths = sorted(path for path in Path(root).rglob("*") if _is_image(path, Path(root)))

@@ -53,6 +53,8 @@ def build_model(options: argparse.Namespace) -> nn.Module:
 def load_program(path: Path) -> nn.Module:
     if not path.is_file() or not zipfile.is_zipfile(path):
         raise ExtractionError(f"{path} is missing, truncated, or not from torch.export.save.")
+    import torch.ao.quantization.fx._decomposed  # Defines the operators of converted PT2E models.
+
     try:
         with path.open("rb") as file:
             return torch.export.load(file).module()
