@@ -47,10 +47,10 @@ class Batches:
         )
         usual = shape[0] if shape and isinstance(model, torch.fx.GraphModule) else _BATCH
         self.loader = DataLoader if kind == "DataLoader" else locate(kind)
-        size = str(options.batch_size or self.arguments.get("batch_size", usual))
-        if not size.isdecimal() or not int(size):
-            raise ExtractionError(f"The dataloader's batch_size must be 1 or more, not {size}.")
-        self.arguments["batch_size"] = int(size)
+        batch = str(options.batch_size or self.arguments.get("batch_size", usual))
+        if not batch.isdecimal() or not int(batch):
+            raise ExtractionError(f"The dataloader's batch_size must be 1 or more, not {batch}.")
+        self.arguments["batch_size"] = int(batch)
 
     def __iter__(self) -> Iterator[Any]:
         return self._from(self.dataset)
