@@ -43,6 +43,10 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
             for n, pair in layers.items()
             if not theirs or (n in theirs and pair[0].pad is None)
         }
+        if matmul_rate(dtype, args) < matmul_rate(torch.float32, args) / 4:
+            layers = dict(
+                list(layers.items())[1::18]
+            )  # The type is emulated, and would take an hour.
         with torch.no_grad(), exact_float32(precision):
             reports[f"layers: {title}"], reports[f"latency: {title}"] = measure(
                 layers, theirs, dtype, args
@@ -91,7 +95,10 @@ def measure(
         for median, spread in [total.tolist()]
     ]
     return se.Report(rows), se.Report(
-        summed, baseline="NNCF" if theirs else "block", matmul_gflop_s=matmul_rate(dtype, args)
+        summed,
+        blocks=len(layers),
+        baseline="NNCF" if theirs else "block",
+        matmul_gflop_s=matmul_rate(dtype, args),
     )
 
 

@@ -76,11 +76,9 @@ def _view(model: nn.Module, graph: Any, inputs: list[str], outputs: list[str]) -
 
 
 def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: list[Any]) -> Any:
-    inputs, outputs = (
-        [x if isinstance(x, str) else x[0] for x in end] for end in (inputs, outputs)
-    )
     from nncf.common.logging import nncf_logger
 
+    inputs, outputs = ([x if isinstance(x, str) else x[0] for x in e] for e in (inputs, outputs))
     try:
         region = _view(model, graph, inputs, outputs)
         block = extraction.extract_model(region, inputs, outputs)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .errors import ExtractionError
 from .frontends.inputs import map_tensors
 from .frontends.models import device_of
+from .frontends.sandbox import forked_rng
 from .modules.region import Region
 
 
@@ -35,7 +36,7 @@ def capture_program(
             f"The module only holds for a batch of {sum(batch)}, and is exported so.", stacklevel=3
         )
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), forked_rng():
             return torch.export.export(
                 stand_in or module, inputs, dynamic_shapes=shapes, strict=False
             )
@@ -56,7 +57,7 @@ def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
 
 def _failure(module: nn.Module, inputs: tuple[Any, ...]) -> Exception | None:
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), forked_rng():
             module(*map_tensors(inputs, Tensor.clone))
     except Exception as error:
         return error

@@ -1,11 +1,13 @@
 """Exact or refused; the source is untouched; results stand alone; cost is linear."""
 
 import copy
+import gc
 import io
 import math
 import pickle
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -285,3 +287,17 @@ def test_a_graph_prints_as_a_table():
     (row,) = graph.to_dict()["layers"]
     assert (row["parameters"], row["flops"], row["sparsity"]) == (148, 2 * 448 * 36, 0.5)
     assert "2x4x7x8" in repr(graph) and "<table>" in graph._repr_html_()
+
+
+def test_a_block_keeps_nothing_else_alive():
+    model = Small()
+    weights = [weakref.ref(p.untyped_storage()) for p in model.parameters()]
+    block = se.extract_model(model, ["up"], ["up_bn"], example_inputs=images())
+    del model
+    gc.collect()
+    assert block.weight.any() and not any(weight() for weight in weights)
+
+
+def test_a_graph_keeps_no_activations():
+    sizes = [len(pickle.dumps(se.trace(Small(), images(count)))) for count in (1, 64)]
+    assert sizes[1] < sizes[0] + 1000

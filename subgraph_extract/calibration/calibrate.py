@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ..errors import ExtractionError, check_choice, check_names
 from ..extraction import source_of
 from ..frontends.models import clone
+from ..frontends.sandbox import forked_rng
 from ..modules.block import Block
 from ..parity import exact_float32
 from ..report import Report
@@ -58,6 +59,7 @@ def calibrate(
         torch.inference_mode(False),
         torch.no_grad(),
         exact_float32(),
+        forked_rng(),
         Store(memory_budget) as store,
     ):
         run = _Run(Routes(exact, quantized), store)

@@ -8,6 +8,7 @@ import torch
 
 from ..extraction import source_of
 from ..files import PathLike, replacing
+from ..frontends.sandbox import forked_rng
 from ..modules.block import folded
 from ..parity import exact_float32
 from ..report import Report
@@ -40,7 +41,7 @@ def compare(
     exact, quantized = source_of(float_model), source_of(quantized_model)
     routes, output = Routes(exact, quantized), Noise()
     meters: dict[str, _Meter] = {}
-    with torch.no_grad(), exact_float32():
+    with torch.no_grad(), exact_float32(), forked_rng():
         for batch in batches(exact, data, transform):
             twins = routes(batch)
             cursors = twins.start(batch)

@@ -22,10 +22,9 @@ from .invert import Edits, invert
 def plan(match: Match, block: Block) -> Edits:
     """Nothing when the layer already computes it. An error when no stored values would."""
     source = build_block(match, "frozen")
+    _check(source, block)
     weight, shift, gain = _wanted(source, block)
-    edits = (
-        {} if _same_weight(source, source.weight, weight) else _weight_edits(match, source, weight)
-    )
+    edits = _weight_edits(match, source, weight)
     return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
 
 
@@ -37,23 +36,22 @@ def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
                 yield constant, user
 
 
-def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The source's new weight, any change to each channel's output, and each channel's gain."""
+def _check(source: Block, block: Block) -> None:
     name = source.layer.name
-    if (block.layer.kind, block.weight.shape, block.geometry) != (
-        source.layer.kind,
-        source.weight.shape,
-        source.geometry,
-    ):
+    ours, theirs = ((b.layer.kind, b.weight.shape, b.geometry) for b in (source, block))
+    if ours != theirs:
         raise ExtractionError(f"The block for {name!r} has another shape or kind than that layer.")
     if not all(tensor.isfinite().all() for tensor in block.state_dict().values()):
         raise ExtractionError(f"The block for {name!r} holds NaN or infinity.")
     if not source._foldable and block.batchnorm is not None and source.batchnorm is not None:
-        ours, theirs = (b.coefficients() for b in (source.batchnorm, block.batchnorm))
-        if not all(torch.allclose(a, b.to(a.device)) for a, b in zip(ours, theirs, strict=True)):
-            raise ExtractionError(
-                f"The batch norm of {name!r} was edited. Edit its weight and bias."
-            )
+        pairs = zip(source.batchnorm.coefficients(), block.batchnorm.coefficients(), strict=True)
+        if not all(torch.allclose(old, new.to(old.device)) for old, new in pairs):
+            raise ExtractionError(f"The batch norm of {name!r} was edited. Edit only its layer.")
+
+
+def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The source's new weight, any change to each channel's output, and each channel's gain."""
+    name = source.layer.name
     gain, shift = source._coefficients()
     device = gain.device
     new_gain, new_shift = (tensor.to(device) for tensor in block._coefficients())
@@ -102,6 +100,8 @@ def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
 
 
 def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
+    if _same_weight(source, source.weight, weight):
+        return {}
     if source.layer.grid and not holding(source.layer.grid, weight):
         raise ExtractionError(
             f"The weight of {match.name!r} is off its quantizer's grid, so the model would compute "

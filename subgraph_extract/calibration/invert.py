@@ -42,29 +42,24 @@ def invert(node: Node, target: Tensor) -> Edits:
 def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
     """The value of `source` for which `node` is `target`. What need not change keeps its value."""
     before, after = evaluate(source), evaluate(node)
-    if node.kind in ops.RESHAPES:
+    if node.kind in ops.RESHAPES | {"getattr", "flip"}:  # `.T` is an attribute.
         positions = torch.arange(target.numel(), device=target.device).view(before.shape)
         moved = evaluate(node, {source: positions})
         return target.flatten()[moved.flatten().argsort()].view(before.shape)
     wanted = target
     if node.op in (quantizers.quantize, quantizers.dequantize):
         given = evaluate(node.kwargs)
-        scale, zero = (
-            quantizers.along(
-                0 if given[key] is None else given[key],
-                given.get("axis") if given[key] is not None else None,
-                target,
-            )
-            for key in ("scale", "zero_point")
-        )
+        scale, zero = given["scale"], given["zero_point"]
+        scale = quantizers.along(scale, given.get("axis"), target)
+        zero = 0 if zero is None else quantizers.along(zero, given.get("axis"), target)
         wanted = target / scale + zero if node.kind == "dequantize" else (target - zero) * scale
     elif node.kind in ("add", "sub", "mul", "div") and len(node.args) == 2:
         first = node.args[0] is source
         other = evaluate(node.args[first])
-        if node.kind in ("add", "sub"):
-            wanted = (
-                target - other if node.kind == "add" else other + (target if first else -target)
-            )
+        if node.kind == "add":
+            wanted = target - other
+        elif node.kind == "sub":
+            wanted = other + target if first else other - target
         else:
             wanted = target / other if node.kind == "mul" else target * other
     before, after = (t.dequantize() if t.is_quantized else t for t in (before, after))

@@ -38,8 +38,7 @@ class Sandbox:
 
     def __enter__(self) -> Sandbox:
         enter = self._contexts.enter_context
-        gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-        enter(torch.random.fork_rng(devices=gpus))
+        enter(forked_rng())
         enter(torch.inference_mode(False))
         enter(torch.enable_grad())  # Nothing requires it, but `no_grad` in the model then shows.
         enter(without_autocast())
@@ -134,6 +133,12 @@ class Sandbox:
         for module, state in self._saved:
             object.__setattr__(module, "__dict__", state)
         self.recorder.undo_writes()
+
+
+def forked_rng() -> contextlib.AbstractContextManager[None]:
+    """Puts torch's random state back afterwards, without waking a GPU that is not in use."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    return torch.random.fork_rng(devices=gpus)
 
 
 @contextlib.contextmanager

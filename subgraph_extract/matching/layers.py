@@ -195,12 +195,8 @@ def _path(tape: Tape, node: Node) -> str:
     weight = node.kwargs.get("weight")
     if isinstance(weight, Node) and weight.depends is not Depends.DATA:
         for constant in constants_of(weight)[:1]:
-            owner, _, attribute = constant.name.partition(".parametrizations.")[0].rpartition(".")
-            owner = (
-                f"{owner}.{attribute}".lstrip(".")
-                if ".parametrizations." in constant.name
-                else owner
-            )
+            owner, parametrized, _ = constant.name.partition(".parametrizations.")
+            owner = owner if parametrized else owner.rpartition(".")[0]
             if owner.startswith(f"{path}." if path else "") and owner and not owner.startswith("_"):
                 return path if tape.calls[node.call].builtin else owner
     return path or node.kind

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -20,7 +21,12 @@ class Folder:
         self.model, self.graph, self.tape = model, model.graph, graph._tape
         self.origins: dict[int, fx.Node] = {}
         """The graph's node for each index on the tape."""
+        self.readers: dict[str, set[fx.Node]] = defaultdict(set)
+        """The nodes that use the attribute at a path, or anything inside it."""
         for node in self.graph.nodes:
+            parts = str(node.target).split(".") if node.op in ("call_module", "get_attr") else []
+            for length in range(1, len(parts) + 1):
+                self.readers[".".join(parts[:length])].add(node)
             if isinstance(span := self.tape.aliases.get(node.name), Call):
                 self.origins.update(dict.fromkeys(range(span.start, span.stop), node))
 
@@ -61,9 +67,8 @@ class Folder:
             module = give(copy.deepcopy(module), tensors)
         else:
             module = as_block(match, self._call(match.node), tensors)
-        others = self.graph.find_nodes(op="call_module") + self.graph.find_nodes(op="get_attr")
-        shared = any(n is not node and f"{n.target}.".startswith(f"{path}.") for n in others)
-        node.target = self._store(path, module, replace=not shared)
+        self.readers[path].remove(node)
+        node.target = self._store(path, module, replace=not self.readers[path])
 
     def _refit_function(self, node: fx.Node, match: Match, tensors: Refit) -> None:
         old, name = node.all_input_nodes, ops.raw_name(node.target)
@@ -82,11 +87,11 @@ class Folder:
         self._drop_unused(old)
 
     def _attribute(self, user: fx.Node, path: str, tensor: Tensor, old: list[fx.Node]) -> fx.Node:
-        readers = [n for n in self.graph.find_nodes(op="get_attr") if n.target == path]
-        private = all(reader in old and len(reader.users) <= 1 for reader in readers)
+        private = all(reader in old and len(reader.users) <= 1 for reader in self.readers[path])
         path = self._store(path, nn.Parameter(tensor), replace=private)
         with self.graph.inserting_before(user):
             node = self.graph.create_node("get_attr", path)
+        self.readers[path].add(node)
         if fake_mode := getattr(user.meta.get("val"), "fake_mode", None):
             node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
         return node
