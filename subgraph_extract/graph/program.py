@@ -35,7 +35,8 @@ def same_padding(shape: Any, kernel: Any, stride: Any, dilation: Any) -> list[in
     amounts = []
     for axis in range(-1, -len(kernel) - 1, -1):
         reach = (kernel[axis] - 1) * dilation[axis] + 1
-        total = torch.sym_max(reach - 1 - (shape[axis] - 1) % stride[axis], 0)
+        lack = reach - 1 - (shape[axis] - 1) % stride[axis]
+        total = (lack + abs(lack)) // 2  # max(lack, 0), without a branch on a symbolic size.
         amounts += [total // 2, total - total // 2]
     return amounts
 
