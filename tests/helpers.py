@@ -127,6 +127,10 @@ def boundary(model, x, first, last):
     return seen["x"], seen["y"]
 
 
+def flat(result):
+    return torch.cat([y.flatten() for y in torch.utils._pytree.tree_leaves(result)])
+
+
 def close(actual, expected, tolerance=1e-4):
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= tolerance * expected.abs().max()

@@ -14,7 +14,7 @@ import subgraph_extract as se
 from subgraph_extract.calibration.patches import Patches
 
 from .cases import CASES
-from .helpers import LAYERS, Net, Small, close, nncf_quantized, pt2e, unchanged
+from .helpers import LAYERS, Net, Small, close, flat, nncf_quantized, pt2e, unchanged
 from .test_cases import Root
 from .test_quantizers import conv_bn_relu, fx_qat
 
@@ -24,7 +24,9 @@ def correlated(count, shape=(4, 3, 8, 8)):
 
 
 def error(model, exact, data):
-    return sum(float((model(x) - exact(x)).detach().square().sum()) for x in data)
+    return sum(
+        float((flat(model(x)) - flat(exact(x))).detach().double().square().sum()) for x in data
+    )
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -87,29 +89,24 @@ def test_each_step_does_its_own_job():
     assert error(rounded, model, data) < error(quantized, model, data) / 2
 
 
+# Their weight cannot be given a quantizer, or already has one.
+COMPUTED = {"pruned", "weight_norm", "weight_standardised"}
+COMPUTED |= {"fake_quant_ste", "fake_quant_live_observer"}
+
+
 @pytest.mark.parametrize(
-    "case",
-    [c for c in CASES if c.dtype == torch.float32 and "quant" not in c.name],
-    ids=lambda case: case.name,
+    "case", [c for c in CASES if c.name not in COMPUTED], ids=lambda case: case.name
 )
 def test_no_case_gets_worse(case):
-    model, data = Root(case.make()[0]).eval(), correlated(6, case.shape)
-    quantized = Root(case.make()[0]).eval()
+    model, quantized = (Root(case.make()[0]).eval() for _ in range(2))
+    data = [x.to(case.dtype) for x in correlated(6, case.shape)]
     for module in quantized.modules():
-        if isinstance(module, nn.modules.conv._ConvNd | nn.Linear) and case.name not in (
-            "pruned",
-            "weight_norm",
-            "weight_standardised",
-        ):
+        if isinstance(module, nn.modules.conv._ConvNd | nn.Linear):
             nn.utils.parametrize.register_parametrization(module, "weight", Coarse())
-        elif isinstance(module, nn.Conv2d):
-            module.bias.data += 0.1
-            next(p for p in module.parameters() if p.dim() > 1).data[0] *= 1.1
-            return
     data += [-x for x in data]
-    report = se.calibrate(model, quantized, data, progress=False).calibration_report
-    assert report.summary["output_sqnr_after"] >= report.summary["output_sqnr_before"]
-    assert not any("undone" in row["note"] for row in report), report
+    better = se.calibrate(model, quantized, data, progress=False)
+    assert error(better, model, data) <= error(quantized, model, data)
+    assert not any("undone" in row["note"] for row in better.calibration_report)
 
 
 class Coarse(nn.Module):
@@ -132,11 +129,11 @@ def test_pt2e(program):
 
 def test_qat_with_its_observers_still_on():
     data = correlated(6)
-    quantized = fx_qat(data[0]).eval()
-    torch.manual_seed(0)
-    correlated(6)
-    report = se.calibrate(conv_bn_relu(), quantized, data).calibration_report
-    assert not any("computed" in row["note"] for row in report), report
+    with torch.random.fork_rng():
+        model = conv_bn_relu().eval()
+    quantized = fx_qat(data[0]).eval()  # From the same random weights.
+    report = se.calibrate(model, quantized, data).calibration_report
+    assert report["0"]["steps"] == "rounding, bias", report
 
 
 def test_pruned_weights_stay_zero():

@@ -60,9 +60,9 @@ def wrapped(model, x):
     return se.trace(model, nncf_graph=nncf_graph(model, x))
 
 
-# What torch itself cannot capture.
+# What torch itself cannot capture, or keeps as one opaque call.
 INEXPRESSIBLE = {
-    symbolic: {"control_flow", "fake_quant_live_observer", "bn_subclass", "timm_bn_act"}
+    symbolic: {"control_flow", "fake_quant_live_observer", "bn_subclass"}
     | {"timm_conv_same", "data_parallel"},
     exported: {"control_flow", "fake_quant_live_observer"},
     decomposed: {"control_flow", "fake_quant_live_observer"},

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import subgraph_extract as se
 
 from .cases import CASES, BatchNormSiLU
-from .helpers import Net, Small, close, images, nncf_quantized, pt2e, randomised, unchanged
+from .helpers import Net, Small, close, flat, images, nncf_quantized, pt2e, randomised, unchanged
 from .test_cases import INEXPRESSIBLE, decomposed, exported, symbolic
 
 pytestmark = pytest.mark.filterwarnings("ignore:These batch norms")
@@ -30,10 +30,6 @@ SOURCES = {
 
 def norms(model):
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
-
-
-def flat(result):
-    return torch.cat([y.flatten() for y in torch.utils._pytree.tree_leaves(result)])
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

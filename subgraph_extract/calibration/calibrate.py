@@ -91,6 +91,15 @@ def _copy(model: Any, module: nn.Module) -> Any:
     )
 
 
+def _describe(inputs: Any) -> tuple[int, int]:
+    """A batch's number of samples, and a checksum of its content."""
+    tensors, checksum = tensors_of(inputs), 0
+    for tensor in tensors:
+        content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+        checksum = zlib.crc32(content.numpy().data, checksum)
+    return max(1, sum(tensors[0].shape[:1])), checksum
+
+
 class _Run:
     """All the batches go through both models together, and wait at each layer."""
 
@@ -106,19 +115,14 @@ class _Run:
         problem, same = None, None
         try:
             for number, inputs in enumerate(data):
-                first = tensors_of(inputs)[0]
-                seed = zlib.crc32(
-                    first.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-                )
+                size, seed = _describe(inputs)
                 if same is None:
                     same = len(set(ranks.gather(seed))) == 1
                 mine = not same or number % ranks.size() == ranks.rank()
                 if mine or not number:
                     self.examples.setdefault(twins := self.routes(inputs), inputs)
                 if mine:
-                    self._admit(
-                        _Batch(str(number), twins, len(first) if first.dim() else 1, seed), inputs
-                    )
+                    self._admit(_Batch(str(number), twins, size, seed), inputs)
         except ExtractionError as error:
             problem = error
         if same is None:

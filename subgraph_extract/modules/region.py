@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import types
 from typing import Any, Self
 
 import torch
@@ -171,6 +172,8 @@ class Region(nn.Module):
                 self._hold(node, node.name, nn.Parameter(value, False) if node.parameter else value)
             else:
                 twin.value = value
+        elif isinstance(node.op, types.MethodDescriptorType | types.WrapperDescriptorType):
+            twin.op = _Method(node.op.__name__)
         if node.gradient == "custom":
             self._untrainable = f"{node.name!r} is inside a custom autograd.Function"
         elif node.op is not None and _is_leaf(node):
@@ -192,6 +195,16 @@ class Region(nn.Module):
         else:
             owner.register_buffer(last, value)
         self._held[node.index] = path
+
+
+@dataclasses.dataclass(frozen=True)
+class _Method:
+    """Calls a tensor's method by name. Torch 2.11 cannot compile a call of a stored one."""
+
+    name: str
+
+    def __call__(self, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(tensor, self.name)(*args, **kwargs)
 
 
 def _is_leaf(node: Node | None) -> bool:
