@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
             for n, pair in layers.items()
             if not theirs or (n in theirs and pair[0].pad is None)
         }
-        if matmul_rate(dtype, args) < matmul_rate(torch.float32, args) / 4:
+        if dtype.itemsize < 4 and matmul_rate(dtype, args) < matmul_rate(torch.float32, args) / 4:
             layers = dict(
                 list(layers.items())[1::18]
             )  # The type is emulated, and would take an hour.

@@ -43,5 +43,5 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @every_page
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
+    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
