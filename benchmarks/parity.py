@@ -12,11 +12,10 @@ from torch import Tensor, nn
 import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
+from subgraph_extract.modules.build import BATCHNORM_MODES
 from subgraph_extract.parity import exact_float32, relative_error, tolerance
 
 from . import common, models, peers
-
-MODES = ("frozen", "folded", "omitted")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -46,7 +45,7 @@ def run(
             "skipped": len(report.skipped),
             **{
                 key: max(row[key] for row in report)
-                for key in (*MODES, "onnxruntime")
+                for key in (*BATCHNORM_MODES, "onnxruntime")
                 if key in report.rows[0]
             },
             "ok": report.summary["ok"],
@@ -74,7 +73,7 @@ def sources(quick: bool, download: bool, zoo: bool) -> Iterator[tuple[str, nn.Mo
 
 def check(model: nn.Module, x: Tensor) -> se.Report:
     rows: dict[str, dict] = {}
-    for mode in MODES:
+    for mode in BATCHNORM_MODES:
         for row in (report := se.verify(model, x, batchnorm=mode)):
             rows.setdefault(row["name"], {"name": row["name"], "kind": row["kind"]})[mode] = row[
                 "error"

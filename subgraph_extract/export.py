@@ -10,12 +10,11 @@ from typing import Any
 
 import onnx
 import torch
-from torch import Tensor
 
 from .errors import ExtractionError
 from .extraction import extract_model
 from .files import PathLike, replacing
-from .frontends.inputs import as_arguments
+from .frontends.inputs import as_arguments, tensors_in
 from .frontends.models import as_module, clone
 from .modules.block import Block
 from .modules.onnx_ops import BITS, with_onnx_quantizers
@@ -31,7 +30,7 @@ def export_onnx(module: Any, example_inputs: Any, path: PathLike) -> None:
     module, inputs = as_module(module), (*args, *kwargs.values())
     if not any(isinstance(part, Block | Region) for part in module.modules()):
         module = extract_model(module, [""], [""], example_inputs=example_inputs)
-        inputs = tuple(x for x in torch.utils._pytree.tree_leaves(inputs) if isinstance(x, Tensor))
+        inputs = tuple(tensors_in(inputs))
     with replacing(path) as scratch:
         program = capture_program(module, inputs, with_onnx_quantizers(clone(module)))
         try:

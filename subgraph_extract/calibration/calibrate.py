@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ..errors import ExtractionError, check_choice, check_names
 from ..extraction import source_of
+from ..frontends.inputs import map_tensors
 from ..frontends.models import clone
 from ..frontends.sandbox import forked_rng
 from ..modules.block import Block
@@ -69,8 +70,9 @@ def calibrate(
         )
         rows = [run.mend(name, steps) for name in names]
         before, after = run.judge()
+        result = _copy(quantized_model, quantized)
         if kept := after >= before:
-            result = run.written(_copy(quantized_model, quantized))
+            run.write(result)
         else:
             undone = {
                 "steps": "none",
@@ -78,7 +80,6 @@ def calibrate(
                 "note": "undone: the model's output got worse",
             }
             rows = [row | undone for row in rows]
-            result = _copy(quantized_model, quantized)
     skipped = next(iter(run.examples)).skipped
     summary = {"output_sqnr_before": before, "output_sqnr_after": after if kept else before}
     vars(result)["calibration_report"] = Report(rows, skipped, **summary)
@@ -166,7 +167,8 @@ class _Run:
     def judge(self) -> tuple[float, float]:
         """The SQNR of the model's outputs, as it came and as it is now."""
         before, after = Noise(), Noise()
-        for batch, exact, quantized in self._waiting():
+        for batch in self.batches:
+            exact, quantized = self._take(batch)
             expected, replay = batch.twins.exact.finish(exact), batch.twins.quantized
             after.add_all(replay.finish(quantized), expected)
             edited, replay.edited = replay.edited, {}
@@ -176,20 +178,23 @@ class _Run:
         signal, *noises = map(sum, zip(*parts, strict=True))
         return Noise(signal, noises[0]).sqnr, Noise(signal, noises[1]).sqnr
 
-    def written(self, model: Any) -> Any:
+    def write(self, model: Any) -> None:
         left = dict(self.blocks)
         for twins, inputs in self.examples.items():
             blocks = {name: left.pop(name) for name in twins.pairs if name in left}
             write_back(model, blocks, example_inputs=inputs)
-        return model
 
     def _admit(self, batch: _Batch, inputs: Any) -> None:
         self.batches.append(batch)
-        self.store.put(batch.key, [vars(cursor) for cursor in batch.twins.start(inputs)])
-        self.store.put(f"{batch.key}.input", batch.twins.start(inputs)[1].values)
+        cursors = batch.twins.start(inputs)
+        self.store.put(batch.key, [vars(cursor) for cursor in cursors])
+        self.store.put(f"{batch.key}.input", map_tensors(cursors[1].values, torch.clone))
+
+    def _take(self, batch: _Batch) -> list[Cursor]:
+        return [Cursor(**state) for state in self.store.take(batch.key)]
 
     def _waiting(self) -> Iterator[tuple[_Batch, Cursor, Cursor]]:
         for batch in self.batches:
-            exact, quantized = (Cursor(**state) for state in self.store.take(batch.key))
+            exact, quantized = self._take(batch)
             yield batch, exact, quantized
             self.store.put(batch.key, [vars(exact), vars(quantized)])

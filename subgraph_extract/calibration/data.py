@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
-from ..frontends.inputs import as_arguments, map_tensors
+from ..frontends.inputs import as_arguments, tensors_in
 from ..frontends.models import device_of, unwrap
 
 Transform = Callable[[Any], Any] | None
@@ -34,9 +34,7 @@ def batches(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(as_arguments(batch), lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
-    return found
+    return tensors_in(as_arguments(batch))
 
 
 def inputs_for(model: nn.Module, batch: Any) -> list[Tensor]:

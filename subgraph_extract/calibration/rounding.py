@@ -17,7 +17,7 @@ class Caution(NamedTuple):
     """How far to distrust statistics that come from few samples."""
 
     damping: float
-    """The pull towards the float weight, as a share of the mean input energy."""
+    """The pull towards the float weight, as a share of an input's energy plus the mean."""
     compensation: float
     """The share of earlier layers' errors to make up for."""
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from ..errors import ExtractionError
-from ..frontends.inputs import map_tensors
+from ..frontends.inputs import tensors_in
 
 
 class Store:
@@ -27,13 +26,8 @@ class Store:
         self._folder.cleanup()
 
     def put(self, key: str, value: Any) -> None:
-        sizes: dict[int, int] = {}
-
-        def measure(tensor: Tensor) -> Tensor:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        map_tensors(value, measure)
+        storages = (tensor.untyped_storage() for tensor in tensors_in(value))
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         if (size := sum(sizes.values())) <= self._free:
             self._held[key] = value, size
             self._free -= size

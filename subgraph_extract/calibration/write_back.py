@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from ..errors import ExtractionError, suggest
 from ..extraction import Graph, source_of, view
@@ -34,8 +34,7 @@ def write_back(
     inputs = _stand_in_inputs(source_of(model), named) if example_inputs is None else example_inputs
     edits = _plan_all(view(target, inputs), named)
     with contextlib.ExitStack() as undo:
-        for constant, value in edits.items():
-            _store(target, constant.name, value, undo)
+        _store(target, edits, undo)
         after = view(target, inputs)
         for name, block in named.items():
             if name not in after._matches or plan(after._matches[name], block):
@@ -88,22 +87,24 @@ def _plan_all(graph: Graph, blocks: dict[str, Block]) -> Edits:
     return {constant: value for edits in plans.values() for constant, value in edits.items()}
 
 
-def _store(model: Any, path: str, value: Tensor, undo: contextlib.ExitStack) -> None:
+def _store(model: Any, edits: Edits, undo: contextlib.ExitStack) -> None:
     """An exported model shares memory with the one it came from, so there tensors are replaced."""
-    if isinstance(model, torch.export.ExportedProgram):
-        name, holders = path, [model.state_dict, model.constants]
-    else:
-        parent, _, name = path.rpartition(".")
-        owner = next(m for at, m in reversed(list(named_modules(model))) if at == parent)
-        holders = [owner._parameters, owner._buffers, vars(owner)]
-    holder = next(holder for holder in holders if name in holder)
-    old = holder[name]
-    if isinstance(model, nn.Module) and not (
-        isinstance(model, fx.GraphModule) and is_exported(model)
-    ):
-        undo.callback(old.data.copy_, old.data.clone())
-        old.data.copy_(value)
-    else:
-        undo.callback(holder.__setitem__, name, old)
-        is_parameter = isinstance(old, nn.Parameter)
-        holder[name] = nn.Parameter(value, old.requires_grad) if is_parameter else value
+    program = isinstance(model, torch.export.ExportedProgram)
+    replace = program or (isinstance(model, fx.GraphModule) and is_exported(model))
+    owners = {} if program else dict(named_modules(model))  # Inside a wrapper, the inner one.
+    for constant, value in edits.items():
+        if program:
+            name, holders = constant.name, [model.state_dict, model.constants]
+        else:
+            parent, _, name = constant.name.rpartition(".")
+            owner = owners[parent]
+            holders = [owner._parameters, owner._buffers, vars(owner)]
+        holder = next(holder for holder in holders if name in holder)
+        old = holder[name]
+        if replace:
+            undo.callback(holder.__setitem__, name, old)
+            is_parameter = isinstance(old, nn.Parameter)
+            holder[name] = nn.Parameter(value, old.requires_grad) if is_parameter else value
+        else:
+            undo.callback(old.data.copy_, old.data.clone())
+            old.data.copy_(value)

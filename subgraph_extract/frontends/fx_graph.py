@@ -66,7 +66,7 @@ class _Walker(fx.Interpreter):
     def __init__(self, model: fx.GraphModule, sandbox: Sandbox) -> None:
         super().__init__(model)
         self.extra_traceback = False
-        self.model, self.sandbox = model, sandbox
+        self.model = model
         self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
         self.groups = decomposed.find_groups(model.graph)
         self.given: dict[fx.Node, Any] = {}

@@ -56,6 +56,18 @@ def map_tensors(value: Any, function: Callable[[Any], Any], kind: type = Tensor)
     return torch.utils._pytree.tree_map_only(kind, function, value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """In the order in which a recording numbers its inputs."""
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return found
+
+
 def specs_of(arguments: Arguments) -> Arguments:
     return map_tensors(arguments, lambda x: Spec(tuple(x.shape), x.dtype))
 

@@ -80,6 +80,11 @@ def named_modules(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
                     )
 
 
+def modules_by_path(root: nn.Module) -> dict[str, nn.Module]:
+    """Where a wrapper and what it holds have one path, the wrapper."""
+    return dict(reversed(list(named_modules(root))))
+
+
 def plain_path(root: nn.Module, path: str) -> str:
     """A module's or tensor's path without the parts that wrappers add."""
     kept, module = [], root

@@ -12,14 +12,14 @@ from ..graph import ops
 from ..graph.node import Call, Depends, Node, Tape
 from ..graph.program import evaluate, same_padding
 from .eager import record
-from .models import device_of, named_modules
+from .models import device_of, modules_by_path
 from .recorder import Recorder
 
 
 def find_same_padding(model: nn.Module, tape: Tape) -> None:
     """Run each doubtful module at a stride's worth of sizes, and compare with the formula."""
     tests = [guard.index for guard in tape.guards if guard.depends is Depends.SIZES]
-    modules = dict(reversed(list(named_modules(model)))) if tests else {}
+    modules = modules_by_path(model) if tests else {}
     for conv in tape.nodes if tests else ():
         if conv.kind not in ops.CONVOLUTIONS or conv.shape is None:
             continue

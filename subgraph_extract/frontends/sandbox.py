@@ -31,8 +31,7 @@ class Sandbox:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.paths: dict[nn.Module, str] = {}
-        self._saved: list[tuple[nn.Module, dict[str, Any]]] = []
+        self._saved: dict[nn.Module, dict[str, Any]] = {}
         self._stand_ins: dict[int, Tensor] = {}
         self._contexts = contextlib.ExitStack()
 
@@ -53,7 +52,7 @@ class Sandbox:
 
     def admit(self, root: nn.Module, prefix: str = "") -> None:
         """Isolate `root` and all inside it, and put them in eval mode."""
-        found = [(p, m) for p, m in named_modules(root, prefix) if m not in self.paths]
+        found = [(p, m) for p, m in named_modules(root, prefix) if m not in self._saved]
         training = [module for _, module in found if module.training]
         observing = {c for _, m in found if is_a(m, "FakeQuantizeBase") for c in m.children()}
         with self.recorder.paused():
@@ -114,8 +113,7 @@ class Sandbox:
                 state[key] = value.copy() if not value else copy.copy(value)
             elif isinstance(value, Tensor):
                 state[key] = self.stand_in(value, prefix + key)
-        self.paths[module] = path
-        self._saved.append((module, vars(module)))
+        self._saved[module] = vars(module)
         object.__setattr__(module, "__dict__", state)
         return state
 
@@ -130,7 +128,7 @@ class Sandbox:
             self.recorder.builder.leave()
 
     def _restore(self) -> None:
-        for module, state in self._saved:
+        for module, state in self._saved.items():
             object.__setattr__(module, "__dict__", state)
         self.recorder.undo_writes()
 

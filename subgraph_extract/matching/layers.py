@@ -55,8 +55,12 @@ class Match:
     chain: list[Node]
 
     @property
+    def first(self) -> Node:
+        return self.pads[0] if self.pads else self.node
+
+    @property
     def input(self) -> Node:
-        return (self.pads[0] if self.pads else self.node).args[0]
+        return self.first.args[0]
 
     @property
     def weight(self) -> Node:

@@ -62,7 +62,7 @@ class Names:
 
 
 def _span(name: str, match: Match) -> Call:
-    start = (match.pads[0] if match.pads else match.node).index
+    start = match.first.index
     return Call(name, "", None, False, start, match.node.index + 1, [match.input], [match.node])
 
 

@@ -119,7 +119,7 @@ def single_layer(tape: Tape, source: Node, target: Node, names: dict[Node, str])
 
 def branches_around(match: Match, source: Node, start: int, stop: int) -> bool:
     """Whether there is a guard that the layer's block would lose. It keeps those of its padding."""
-    tape, own = match.tape, match.tape.calls[(match.pads[0] if match.pads else match.node).call]
+    tape, own = match.tape, match.tape.calls[match.first.call]
     guards = _guards(tape, _reached(tape, {source}, stop), start, stop) if tape.guards else []
     return any(
         g.depends is Depends.DATA or not own.start <= g.index < match.node.index for g in guards

@@ -102,6 +102,12 @@ class Block(nn.Module):
             per_group if groups == 1 else per_group.repeat_interleave(len(self.weight) // groups, 0)
         )
 
+    def _absorbed(self, gain: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias with a gain and a shift inside them, computed in float64."""
+        weight = self.weight.detach().double() * self._spread(gain)
+        bias = shift if self.bias is None else self.bias.detach().double() * gain + shift
+        return weight.to(self.weight.dtype), bias.to(self.weight.dtype)
+
     def _source_grid(self) -> Grid | None:
         """The source's grid, with the integers that the weight has now."""
         if self.layer.grid is None:
@@ -119,11 +125,10 @@ def folded(block: Block) -> Block:
     if norm is None and block.affine is None:
         return block
     gain, shift = block._coefficients()
-    weight = (block.weight.detach().double() * block._spread(gain)).to(block.weight.dtype)
-    bias = shift if block.bias is None else block.bias.detach().double() * gain + shift
+    weight, bias = block._absorbed(gain, shift)
     kept = None if block._foldable else block.batchnorm
     pad = copy.deepcopy(block.pad)
-    result = Block(block.layer, weight, bias.to(weight.dtype), block.geometry, pad, None, kept)
+    result = Block(block.layer, weight, bias, block.geometry, pad, None, kept)
     result._foldable, result._example = block._foldable, block._example
     result._folded, result._normed = gain.cpu(), block._normed
     result._rank = weight.dim() if isinstance(norm, FrozenBatchNorm) else None

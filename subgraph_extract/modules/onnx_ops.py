@@ -65,7 +65,7 @@ class _Weight(_Linear):
         self.register_buffer("integers", grid.integers().to(storage))
         self.register_buffer("gain", None if gain is None else gain.float())
 
-    def forward(self, *_: Tensor) -> Tensor:
+    def forward(self) -> Tensor:
         weight = self.call("DequantizeLinear", self.integers, torch.float32, self.bits)
         return (weight if self.gain is None else weight * self.gain).to(self.dtype)
 
@@ -128,7 +128,7 @@ def _region(region: Region) -> Region:
         if isinstance(node.op, Block):
             node.op = _block(node.op)
         elif node.depends is Depends.DATA and (grid := quantizer_grid(node)):
-            if source := _quantized_input(node, grid):
+            if source := _quantized_input(node):
                 changes[node] = _Activation(grid, len(node.shape or ())), (source,)
         elif node.depends is Depends.DATA:
             for source in node.inputs:
@@ -142,7 +142,7 @@ def _region(region: Region) -> Region:
     return Region(cut)
 
 
-def _quantized_input(node: Node, grid: Grid) -> Node | None:
+def _quantized_input(node: Node) -> Node | None:
     """The float tensor that a fake-quantizer, or a quantize and dequantize pair, starts from."""
     if node.kind != "dequantize":
         return node.args[0]

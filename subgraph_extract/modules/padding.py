@@ -32,7 +32,7 @@ def padding_of(match: Match) -> nn.Module | None:
     if layer.index in tape.same_padded and x.kind != "pad":
         given = evaluate({key: layer.kwargs[key] for key in ("stride", "dilation")})
         return SamePad((match.weight.shape or ())[2:], **given)
-    first = tape.calls[(match.pads[0] if match.pads else layer).call]
+    first = tape.calls[match.first.call]
     start = max(first.start, x.index + 1)
     at = bisect.bisect_left(tape.guards, start, key=lambda guard: guard.index)
     checked = at < len(tape.guards) and tape.guards[at].index < layer.index

@@ -7,7 +7,7 @@ from collections import OrderedDict, defaultdict
 from torch import nn
 
 from ..extraction import Graph
-from ..frontends.models import named_modules
+from ..frontends.models import modules_by_path
 from ..graph.node import Call, Node
 from ..matching.layers import Match, constants_of, consumers
 from .refit import Refit, Unfoldable, as_block, check_wiring, give, holds_plainly, refit, remainder
@@ -15,7 +15,7 @@ from .refit import Refit, Unfoldable, as_block, check_wiring, give, holds_plainl
 
 class Folder:
     def __init__(self, model: nn.Module, graph: Graph) -> None:
-        self.tape, self.modules = graph._tape, dict(reversed(list(named_modules(model))))
+        self.tape, self.modules = graph._tape, modules_by_path(model)
         self.swaps: dict[nn.Module, nn.Module] = {}
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for call in self.tape.calls.values():

@@ -53,9 +53,7 @@ def refit(match: Match) -> Refit:
         if not slope.all():
             raise Unfoldable("a step before it multiplies a channel by zero")
         shift = (gain * offset + shift - offset) / slope
-    bias = shift if block.bias is None else block.bias.double() * gain + shift
-    weight = block.weight.double() * block._spread(gain)
-    return Refit(weight.to(block.weight.dtype), bias.to(block.weight.dtype))
+    return Refit(*block._absorbed(gain, shift))
 
 
 def holds_plainly(module: nn.Module, match: Match) -> bool:
