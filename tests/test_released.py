@@ -1,0 +1,83 @@
+"""What each release stored still opens, and what it offered is still there.
+
+Each folder in `released/` was written by `released/store.py`, at the commit that names it.
+"""
+
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import subgraph_extract as se
+from subgraph_extract.cli import main
+
+from .helpers import close
+from .released.store import interface
+
+FOLDERS = [path.parent for path in Path(__file__).parent.glob("released/*/interface.json")]
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+@pytest.fixture
+def stored(folder):
+    return torch.load(folder / "pickles.pt", weights_only=False)
+
+
+@torch.no_grad()
+def test_modules_compute_what_they_did(stored):
+    for module, x, y in stored["modules"].values():
+        for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+            close(twin(x), y, 1e-5)
+        assert repr(module)
+
+
+def test_state_dicts_load_into_fresh_modules(stored):
+    for key, state in stored["states"].items():
+        label, mode, name = key.split(" ")
+        graph = stored["graphs"][label]
+        if name:
+            fresh = se.extract_layers(graph, batchnorm=mode)[name]
+        else:
+            fresh = se.extract_model(graph, [""], [""], batchnorm=mode)
+        fresh.load_state_dict(state)
+        _, x, y = stored["modules"][key]
+        close(fresh(x), y, 1e-5)
+
+
+def test_stored_modules_go_through_todays_calls(stored, tmp_path):
+    block, x, _ = stored["modules"]["nncf folded conv"]
+    assert block.grid.bits == 4 and block.layer.input_grid.bits == 8
+    for key in ("nncf folded conv", "nncf frozen ", "Prepacked"):
+        se.export_onnx(stored["modules"][key][0], x, tmp_path / "module.onnx")
+
+
+def test_reports_keep_their_json(stored):
+    for report, text in stored["reports"]:
+        assert json.loads(report.to_json()) == json.loads(text) and "conv" in repr(report)
+    comparison, parity = (report for report, _ in stored["reports"])
+    assert "<svg" in comparison.to_html() and parity.ok
+
+
+@pytest.mark.parametrize("name", ["calibrated.pt", "calibrated.safetensors"])
+def test_checkpoints(folder, name):
+    flags = ["--checkpoint", str(folder / name), "--input-shape", "1x3x9x9"]
+    assert main(["verify", "tests.released.net:Net", *flags]) == 0
+
+
+def test_interface(folder):
+    before, now = json.loads((folder / "interface.json").read_text()), interface()
+    for name, parameters in before["calls"].items():
+        positional = [p for p in parameters if p[1] != "KEYWORD_ONLY"]
+        assert now["calls"][name][: len(positional)] == positional, name
+        assert all(p in now["calls"][name] for p in parameters), name
+    for name, attributes in before["classes"].items():
+        assert all(hasattr(getattr(se, name), attribute) for attribute in attributes), name
+    for command, flags in before["flags"].items():
+        assert set(flags) <= set(now["flags"][command]), command
