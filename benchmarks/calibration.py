@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.calibration.noise import Noise
+from subgraph_extract.analysis.sqnr import SQNRMeter
 from subgraph_extract.cli.images import ImageFolder
 from subgraph_extract.cli.quantize import quantize
 
@@ -77,7 +77,7 @@ def measure(
     truth = torch.cat([model(x) for x in images]).cpu()
 
     def row(name: str, candidate: nn.Module, seconds: float | None = None) -> dict[str, Any]:
-        outputs, noise = torch.cat([candidate(x) for x in images]).cpu(), Noise()
+        outputs, noise = torch.cat([candidate(x) for x in images]).cpu(), SQNRMeter()
         noise.add(outputs, truth)
         scores = [
             100 * float((outputs.argmax(1) == wanted).float().mean()) if truth.dim() == 2 else None

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import subgraph_extract as se
-from subgraph_extract.parity import exact_float32
 from subgraph_extract.speed.kernels import channels_last
 from subgraph_extract.speed.profile import profile
 from subgraph_extract.speed.timing import race
+from subgraph_extract.support.contexts import exact_float32
 
 from . import common, models, peers
 

@@ -13,7 +13,8 @@ import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
 from subgraph_extract.modules.build import BATCHNORM_MODES
-from subgraph_extract.parity import exact_float32, relative_error, tolerance
+from subgraph_extract.support.contexts import exact_float32
+from subgraph_extract.support.tolerances import relative_error, tolerance
 
 from . import common, models, peers
 

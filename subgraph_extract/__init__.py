@@ -6,19 +6,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import ExtractionError, GuardError
+from .released import answer_to_old_paths
 
 if TYPE_CHECKING:
     from . import nncf
+    from .analysis.capture import capture
+    from .analysis.compare import compare
+    from .analysis.verify import verify
     from .calibration.calibrate import calibrate
-    from .calibration.capture import capture
-    from .calibration.compare import compare
-    from .calibration.write_back import write_back
-    from .export import export_onnx
+    from .editing.write_back import write_back
+    from .export.onnx_file import export_onnx
     from .extraction import Graph, extract_layers, extract_model, trace
-    from .graph.grid import Grid
     from .matching.layers import Layer
     from .modules.block import Block
-    from .parity import verify
+    from .quantizers.grid import Grid
     from .report import Report
     from .speed.accelerate import accelerate
     from .transforms.fold import fold_batchnorm
@@ -51,20 +52,23 @@ __all__ = [
 # Names load on first use, so that the command line's help does not wait for torch.
 _HOMES = {
     "calibration.calibrate": ["calibrate"],
-    "calibration.capture": ["capture"],
-    "calibration.compare": ["compare"],
-    "calibration.write_back": ["write_back"],
-    "export": ["export_onnx"],
+    "analysis.capture": ["capture"],
+    "analysis.compare": ["compare"],
+    "editing.write_back": ["write_back"],
+    "export.onnx_file": ["export_onnx"],
     "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
-    "graph.grid": ["Grid"],
+    "quantizers.grid": ["Grid"],
     "matching.layers": ["Layer"],
     "modules.block": ["Block"],
-    "parity": ["verify"],
+    "analysis.verify": ["verify"],
     "report": ["Report"],
     "speed.accelerate": ["accelerate"],
     "transforms.fold": ["fold_batchnorm"],
     "transforms.sync": ["convert_sync_batchnorm", "revert_sync_batchnorm"],
 }
+
+
+answer_to_old_paths()
 
 
 def __getattr__(name: str) -> Any:

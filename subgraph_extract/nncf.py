@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from . import extraction
 from .errors import ExtractionError, check_names
 from .frontends import nncf3
-from .frontends.models import as_module, unwrap
 from .graph import ops
-from .graph.program import evaluate
+from .graph.interpreter import evaluate
 from .matching.layers import constants_of
+from .matching.program import Program
 from .modules.block import Block
+from .support.models import as_module, unwrap
 
 __all__ = ["extract_model", "plugin"]
 
@@ -28,7 +29,7 @@ def extract_model(
 ) -> nn.Module:
     """NNCF 3's `extract_model`, for any region. It reads only that region, as it is now."""
     return extraction.extract_model(
-        _view(model, graph, input_nodes, output_nodes), input_nodes, output_nodes
+        _read_between(model, graph, input_nodes, output_nodes), input_nodes, output_nodes
     )
 
 
@@ -70,9 +71,9 @@ class _WeightError(nn.Module):
         return (exact - self.block(image)).transpose(0, 1).flatten(1).mean(1)
 
 
-def _view(model: nn.Module, graph: Any, inputs: list[str], outputs: list[str]) -> extraction.Graph:
+def _read_between(model: nn.Module, graph: Any, inputs: list[str], outputs: list[str]) -> Program:
     ends = check_names("input_nodes", inputs), check_names("output_nodes", outputs)
-    return extraction.Graph(nncf3.walk(unwrap(as_module(model)), graph, ends), None)
+    return Program.of(nncf3.walk(unwrap(as_module(model)), graph, ends), None)
 
 
 def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: list[Any]) -> Any:
@@ -80,13 +81,13 @@ def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: lis
 
     inputs, outputs = ([x if isinstance(x, str) else x[0] for x in e] for e in (inputs, outputs))
     try:
-        region = _view(model, graph, inputs, outputs)
+        region = _read_between(model, graph, inputs, outputs)
         block = extraction.extract_model(region, inputs, outputs)
         if not isinstance(block, Block):
             raise ExtractionError("it is not one layer and its batch norm.")
-        if block.layer.kind not in ops.TRANSPOSED:
+        if not block.op.transposed:
             return block
-        weight = region._matches[block.layer.name].weight
+        weight = region.matches[block.layer.name].weight
         while weight.kind not in ops.QUANTIZERS and weight.inputs:
             weight = weight.inputs[0]
         return _WeightError(

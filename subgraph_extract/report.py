@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from .errors import ExtractionError, suggest
+from .released import Versioned
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
 
 
-class Report:
+class Report(Versioned):
     """`rows` are dicts with the same keys; `skipped` maps what has no row to the reason."""
 
     def __init__(
@@ -62,6 +63,9 @@ class Report:
         return "\n".join(lines + self._footer())
 
     def _repr_html_(self) -> str:
+        return self.html_table()
+
+    def html_table(self) -> str:
         rows = [
             "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
             for number, line in enumerate(self._cells())

@@ -26,7 +26,7 @@ def test_the_suite(peers, tmp_path, monkeypatch, device):
 
 def test_parity_exits_non_zero_on_a_mismatch(tmp_path, monkeypatch):
     monkeypatch.setattr(common, "installed", lambda package: False)
-    monkeypatch.setattr(se.Block, "_finish", lambda self, y: y)
+    monkeypatch.setattr(se.Block, "after_layer", lambda self, y: y)
     assert parity.main(["--quick", "--output", str(tmp_path)]) == 1
 
 

@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import subgraph_extract as se
-from subgraph_extract.calibration.patches import Patches
 
 from .cases import CASES
 from .helpers import LAYERS, Net, Small, close, flat, nncf_quantized, pt2e, unchanged
@@ -46,14 +45,14 @@ def test_patches_times_the_matrix_is_the_layer(data):
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
     model = nn.Sequential(kind(2 * groups, 3 * groups, kernel, bias=False, **options))
     x = torch.randn(2, 2 * groups, *range(7, 7 + rank))
-    patches, y = Patches(se.extract_layers(model, x)["0"]), model(x).detach()
-    rows = patches.rows(
+    op, y = se.extract_layers(model, x)["0"].op, model(x).detach()
+    rows = op.patches(
         x, y.shape, *torch.unravel_index(torch.arange(y[:, 0].numel()), y.flatten(2)[:, 0].shape)
     )
-    matrix = patches.matrix(model[0].weight.data)
+    matrix = op.matrix(model[0].weight.data)
     close((rows @ matrix.mT).transpose(0, 1).flatten(1), y.movedim(1, -1).flatten(0, -2))
-    close(patches.total(x), rows.sum(1))
-    assert torch.equal(patches.weight(matrix), model[0].weight)
+    close(op.patch_sum(x), rows.sum(1))
+    assert torch.equal(op.weight(matrix), model[0].weight)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
@@ -97,7 +96,7 @@ COMPUTED |= {"fake_quant_ste", "fake_quant_live_observer"}
 @pytest.mark.parametrize(
     "case", [c for c in CASES if c.name not in COMPUTED], ids=lambda case: case.name
 )
-def test_no_case_gets_worse(case):
+def test_every_case_gets_better(case):
     model, quantized = (Root(case.make()[0]).eval() for _ in range(2))
     data = [x.to(case.dtype) for x in correlated(6, case.shape)]
     for module in quantized.modules():
@@ -105,7 +104,11 @@ def test_no_case_gets_worse(case):
             nn.utils.parametrize.register_parametrization(module, "weight", Coarse())
     data += [-x for x in data]
     better = se.calibrate(model, quantized, data, progress=False)
-    assert error(better, model, data) <= error(quantized, model, data)
+    unseen = [x.to(case.dtype) for x in correlated(6, case.shape)]
+    if case.name == "conv_reused_without_bn":
+        assert "shares" in better.calibration_report.rows[0]["note"]
+    else:
+        assert error(better, model, unseen) < error(quantized, model, unseen)
     assert not any("undone" in row["note"] for row in better.calibration_report)
 
 
@@ -222,3 +225,16 @@ def test_two_processes_match_one(tmp_path):
     for rank in range(2):
         for state in torch.load(tmp_path / f"{rank}.pt"):
             torch.testing.assert_close(state, expected)
+
+
+def test_everything_is_undone_if_the_output_gets_worse():
+    """The two layers' errors cancel, and only the first can be changed."""
+    parts = {"a": nn.Linear(4, 4), "b": nn.Linear(4, 4, bias=False)}
+    model = Net(lambda m, x: m.a(x) - m.b(x) + x, **parts)
+    model.b.weight.data = model.a.weight.data.clone()
+    quantized = copy.deepcopy(model)
+    for layer in (quantized.a, quantized.b):
+        nn.utils.parametrize.register_parametrization(layer, "weight", Coarse())
+    better = se.calibrate(model, quantized, correlated(8, (16, 4)), steps=["bias"])
+    torch.testing.assert_close(better.state_dict(), quantized.state_dict(), rtol=0, atol=0)
+    assert "undone" in better.calibration_report["a"]["note"]

@@ -1,8 +1,10 @@
 """The package's layout, and the private parts of torch that it leans on."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -15,26 +17,58 @@ PACKAGE = Path(se.__file__).parent
 # Each may import only from the lines above it.
 ORDER = [
     ["errors"],
+    ["released"],
     ["files", "report"],
+    ["support"],
     ["graph"],
-    ["frontends", "matching"],
+    ["quantizers"],
+    ["frontends"],
+    ["matching"],
     ["modules"],
-    ["extraction", "portable"],
-    ["parity"],
-    ["calibration", "export", "speed", "transforms"],
+    ["extraction"],
+    ["editing"],
+    ["analysis"],
+    ["calibration"],
+    ["export", "transforms"],
+    ["speed"],
     ["nncf", "cli"],
     ["__init__", "__main__"],
 ]
 LEVELS = {name: level for level, line in enumerate(ORDER) for name in line}
 
 
-def test_imports_only_go_upwards():
+def sources():
+    """Each file's top-level part, and its syntax tree."""
     for path in PACKAGE.rglob("*.py"):
-        *folders, _ = parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level > len(folders):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        yield parts, list(ast.walk(ast.parse(path.read_text())))
+
+
+def test_imports_only_go_upwards():
+    for parts, nodes in sources():
+        if parts == ("released",):  # Old states become today's classes, whatever their place.
+            continue
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.level >= len(parts):
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                    assert LEVELS[name.partition(".")[0]] < LEVELS[parts[0]], (path, name)
+                    assert LEVELS[name.partition(".")[0]] < LEVELS[parts[0]], (parts, name)
+
+
+def test_no_part_uses_the_private_names_of_another():
+    defined, used = defaultdict(set), defaultdict(set)
+    for (part, *_), nodes in sources():
+        for node in nodes:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined[node.name].add(part)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                defined[node.target.id].add(part)
+            elif isinstance(node, ast.Attribute):
+                is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
+                (defined if is_own else used)[node.attr].add(part)
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                assert not any(alias.name.startswith("_") for alias in node.names), part
+    private = {name for name in defined if re.match("_[^_]", name)} - set(dir(nn.Module()))
+    assert not {name: used[name] for name in private if used[name] - defined[name]}
 
 
 def test_every_public_name_loads_and_only_export_needs_onnx():

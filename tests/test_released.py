@@ -81,3 +81,11 @@ def test_interface(folder):
         assert all(hasattr(getattr(se, name), attribute) for attribute in attributes), name
     for command, flags in before["flags"].items():
         assert set(flags) <= set(now["flags"][command]), command
+
+
+def test_a_pickle_from_a_later_release_is_refused(stored, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("subgraph_extract.released.PICKLE_VERSION", 99)
+        later = pickle.dumps(stored["modules"]["nncf folded conv"][0])
+    with pytest.raises(se.ExtractionError, match="version 99"):
+        pickle.loads(later)

@@ -1,1 +1,1 @@
-"""Finding where quantization hurts, and mending it."""
+"""Post-training calibration: the pipeline, the Hessian, and a file for each step."""

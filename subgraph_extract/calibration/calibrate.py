@@ -11,27 +11,26 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from ..analysis.pairing import ModelPair, TraceCache
+from ..analysis.sqnr import SQNRMeter
+from ..editing.write_back import write_back
 from ..errors import ExtractionError, check_choice, check_names
 from ..extraction import source_of
-from ..frontends.inputs import map_tensors
-from ..frontends.models import clone
-from ..frontends.sandbox import forked_rng
+from ..graph.interpreter import Cursor
 from ..modules.block import Block
-from ..parity import exact_float32
 from ..report import Report
-from . import ranks
-from .data import Transform, batches, tensors_of
-from .mend import Mender
-from .noise import Noise
-from .replay import Cursor
+from ..support import ranks
+from ..support.contexts import exact_float32, forked_rng
+from ..support.data import Transform, batches, tensors_of
+from ..support.models import clone
+from ..support.trees import map_tensors
+from .layer import LayerCalibrator
 from .store import Store
-from .twins import Routes, Twins
-from .write_back import write_back
 
 
 class _Batch(NamedTuple):
     key: str
-    twins: Twins
+    twins: ModelPair
     size: int
     seed: int
     """From its content, so that results do not depend on which rank gets it."""
@@ -55,7 +54,7 @@ def calibrate(
     steps = check_names("steps", steps)
     for step in steps:
         check_choice("Each of steps", step, ("rounding", "bias"))
-    exact, quantized = source_of(float_model), source_of(quantized_model)
+    reference, quantized = source_of(float_model), source_of(quantized_model)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -63,8 +62,8 @@ def calibrate(
         forked_rng(),
         Store(memory_budget) as store,
     ):
-        run = _Run(Routes(exact, quantized), store)
-        run.load(batches(exact, data, transform))
+        run = _Run(TraceCache(reference, quantized), store)
+        run.load(batches(reference, data, transform))
         names = tqdm(
             run.names(), "Calibrating", unit="layer", disable=not progress or ranks.rank() > 0
         )
@@ -104,10 +103,10 @@ def _describe(inputs: Any) -> tuple[int, int]:
 class _Run:
     """All the batches go through both models together, and wait at each layer."""
 
-    def __init__(self, routes: Routes, store: Store) -> None:
+    def __init__(self, routes: TraceCache, store: Store) -> None:
         self.routes, self.store = routes, store
         self.batches: list[_Batch] = []
-        self.examples: dict[Twins, Any] = {}
+        self.examples: dict[ModelPair, Any] = {}
         self.blocks: dict[str, Block] = {}
         self.samples = 0
 
@@ -138,7 +137,7 @@ class _Run:
 
     def names(self) -> list[str]:
         pairs = {name: pair for twins in self.examples for name, pair in twins.pairs.items()}
-        swapped = any(p.exact.layer.grid and not p.quantized.layer.grid for p in pairs.values())
+        swapped = any(p.reference.layer.grid and not p.quantized.layer.grid for p in pairs.values())
         if swapped or not any(pair.is_quantized() for pair in pairs.values()):
             raise ExtractionError(
                 "Nothing is quantized in the second model. Pass the float model first, then the "
@@ -149,14 +148,14 @@ class _Run:
 
     def mend(self, name: str, steps: Sequence[str]) -> dict[str, Any]:
         routes = [twins for twins in self.examples if name in twins.pairs]
-        mender = Mender(routes[0].pairs[name], steps, self.samples)
-        for batch, exact, quantized in self._waiting():
+        calibrator = LayerCalibrator(routes[0].pairs[name], steps, self.samples)
+        for batch, reference, quantized in self._waiting():
             if pair := batch.twins.pairs.get(name):
-                y = batch.twins.exact.output(exact, pair.exact.node)
+                y = batch.twins.reference.output(reference, pair.reference.node)
                 x = batch.twins.quantized.input(quantized, pair.quantized.node)
                 if x is not None and y is not None and y.numel():
-                    mender.objective.add(x, y, batch.seed, batch.size)
-        block, row = mender.solve()
+                    calibrator.objective.add(x, y, batch.seed, batch.size)
+        block, row = calibrator.solve()
         if block is not None:
             self.blocks[name] = block
             for twins in routes:
@@ -166,17 +165,17 @@ class _Run:
 
     def judge(self) -> tuple[float, float]:
         """The SQNR of the model's outputs, as it came and as it is now."""
-        before, after = Noise(), Noise()
+        before, after = SQNRMeter(), SQNRMeter()
         for batch in self.batches:
-            exact, quantized = self._take(batch)
-            expected, replay = batch.twins.exact.finish(exact), batch.twins.quantized
+            reference, quantized = self._take(batch)
+            expected, replay = batch.twins.reference.finish(reference), batch.twins.quantized
             after.add_all(replay.finish(quantized), expected)
             edited, replay.edited = replay.edited, {}
             before.add_all(replay.finish(Cursor(self.store.take(f"{batch.key}.input"))), expected)
             replay.edited = edited
         parts = ranks.gather((before.signal, before.noise, after.noise))
         signal, *noises = map(sum, zip(*parts, strict=True))
-        return Noise(signal, noises[0]).sqnr, Noise(signal, noises[1]).sqnr
+        return SQNRMeter(signal, noises[0]).sqnr, SQNRMeter(signal, noises[1]).sqnr
 
     def write(self, model: Any) -> None:
         left = dict(self.blocks)
@@ -195,6 +194,6 @@ class _Run:
 
     def _waiting(self) -> Iterator[tuple[_Batch, Cursor, Cursor]]:
         for batch in self.batches:
-            exact, quantized = self._take(batch)
-            yield batch, exact, quantized
-            self.store.put(batch.key, [vars(exact), vars(quantized)])
+            reference, quantized = self._take(batch)
+            yield batch, reference, quantized
+            self.store.put(batch.key, [vars(reference), vars(quantized)])

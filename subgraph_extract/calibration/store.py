@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from ..errors import ExtractionError
-from ..frontends.inputs import tensors_in
+from ..support.trees import tensors_in
 
 
 class Store:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted, suggest
 from ..files import replacing
+from ..support.models import plain_path
 from .quantize import wrappable
 
 FORMAT_VERSION = 1
 _PREFERRED = ("state_dict", "model", "model_state_dict", "ema", "state_dict_ema", "model_ema")
 _CONFIG_KEYS = ("nncf_config", "compression_config")
-_WRAPPERS = ("module", "_orig_mod")
 
 
 class Checkpoint(NamedTuple):
@@ -95,9 +95,9 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
                 f"NNCF cannot apply the config in {checkpoint.path}: {error!r}"
             ) from error
     own = model.state_dict()
-    names = {_bare(name): name for name in own}
+    names = {plain_path(name): name for name in own}
     state = {
-        name if name in own else names.get(_bare(name), name): value
+        name if name in own else names.get(plain_path(name), name): value
         for name, value in checkpoint.state.items()
     }
     state = {name: value for name, value in state.items() if name in own or name != "n_averaged"}
@@ -149,10 +149,6 @@ def _as_state(value: Any) -> Mapping[str, Any] | None:
         return None
     plain = [item for name, item in value.items() if not name.endswith("_extra_state")]
     return value if plain and all(isinstance(item, Tensor) for item in plain) else None
-
-
-def _bare(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def _some(keys: list[str]) -> str:

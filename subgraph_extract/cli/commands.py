@@ -12,17 +12,17 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from ..calibration import ranks
+from ..analysis.compare import compare
+from ..analysis.verify import verify
 from ..calibration.calibrate import calibrate
-from ..calibration.compare import compare
 from ..errors import ExtractionError, suggest
-from ..extraction import view
-from ..frontends.inputs import Spec
+from ..extraction import layer_report, program_of
 from ..modules.block import Block
 from ..modules.build import build_block
-from ..parity import verify
 from ..report import Report
 from ..speed.profile import profile
+from ..support import ranks
+from ..support.inputs import Spec
 from . import outputs
 from .checkpoints import write_checkpoint
 from .job import Job
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> Report | None:
 
 
 def _list(job: Job) -> Report:
-    return view(job.subject, job.example)._report()
+    return layer_report(program_of(job.subject, job.example))
 
 
 def _extract(job: Job) -> Report:
@@ -113,19 +113,21 @@ def _calibrate(job: Job) -> Report:
 
 def _blocks(job: Job) -> tuple[dict[str, Block], dict[str, str]]:
     """The blocks that `--layers` picks. A module's path picks the layers inside it."""
-    graph = view(job.subject, job.example)
-    chosen = set() if job.options.layers else set(graph._matches)
+    program = program_of(job.subject, job.example)
+    chosen = set() if job.options.layers else set(program.matches)
     for pattern in job.options.layers or ():
-        found = [pattern] if pattern in graph._matches else fnmatch.filter(graph._matches, pattern)
-        found = found or [name for name in graph._matches if name.startswith(f"{pattern}.")]
+        found = (
+            [pattern] if pattern in program.matches else fnmatch.filter(program.matches, pattern)
+        )
+        found = found or [name for name in program.matches if name.startswith(f"{pattern}.")]
         if not found:
-            hint = graph.skipped.get(pattern) or suggest(pattern, graph._matches)
+            hint = program.skipped.get(pattern) or suggest(pattern, program.matches)
             raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
         chosen.update(found)
-    matches = (match for name, match in graph._matches.items() if name in chosen)
+    matches = (match for name, match in program.matches.items() if name in chosen)
     return {
         match.name: build_block(match, job.options.batchnorm) for match in matches
-    }, graph.skipped
+    }, program.skipped
 
 
 def _launched() -> bool:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from ..calibration import ranks
 from ..errors import ExtractionError, quoted
-from ..frontends.inputs import map_tensors
+from ..support import ranks
+from ..support.trees import map_tensors
 from .checkpoints import read_tensors
 from .config import construct, locate, split
 from .images import MEAN, STD, ImageFolder

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from ..errors import ExtractionError
-from ..frontends.inputs import Spec, map_tensors, sample
-from ..frontends.models import clone
+from ..support.inputs import Spec, sample
+from ..support.models import clone
+from ..support.trees import map_tensors
 from .checkpoints import Checkpoint, read_checkpoint, restore
 from .datasets import Batches
 from .devices import resolve_device
@@ -81,7 +82,7 @@ class Job:
 
     @cached_property
     def example(self) -> Any:
-        """Noise of the input's shape, or real samples if there are any."""
+        """SQNRMeter of the input's shape, or real samples if there are any."""
         if self.has_data:
             count = self._specs[0].shape[0] if self._specs else 1
             for batch in self.batches:

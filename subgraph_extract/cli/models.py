@@ -15,8 +15,8 @@ from torch import fx, nn
 
 from ..errors import ExtractionError, suggest
 from ..frontends.fx_graph import stored_inputs
-from ..frontends.inputs import Spec
-from ..frontends.models import as_module
+from ..support.inputs import Spec
+from ..support.models import as_module
 from .config import construct, locate, split
 
 _ZOOS = ("timm", "torchvision")

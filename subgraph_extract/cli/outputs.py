@@ -15,11 +15,11 @@ from torch import nn
 from tqdm import tqdm
 
 from ..errors import ExtractionError
+from ..export.program import capture_program
 from ..files import replacing
-from ..frontends.inputs import Spec
 from ..modules.block import Block
-from ..portable import capture_program
 from ..report import Report
+from ..support.inputs import Spec
 
 MANIFEST = "manifest.json"
 
@@ -52,7 +52,7 @@ def write_blocks(
             scratch, layer = stack.enter_context(replacing(folder / files[name])), block.layer
             example = Spec(layer.input_shape or (), block.weight.dtype).sample(None)
             if options.format == "onnx":
-                from ..export import export_onnx
+                from ..export.onnx_file import export_onnx
 
                 export_onnx(block.cpu(), example, scratch)
             else:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..frontends.models import clone
+from ..support.models import clone
 
 
 def quantize(model: nn.Module, batches: Any, scheme: str, **settings: Any) -> nn.Module:

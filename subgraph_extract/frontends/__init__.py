@@ -10,9 +10,10 @@ from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
 from ..graph.node import Tape
-from . import eager, fx_graph, leaks, nncf2, nncf3
-from .inputs import Arguments, as_arguments, map_tensors, specs_of
-from .models import is_a, unwrap
+from ..support.inputs import Arguments, as_arguments, specs_of
+from ..support.models import is_a, unwrap
+from ..support.trees import map_tensors
+from . import eager, fx_graph, nncf2, nncf3, untraced
 from .padding import find_same_padding
 from .recorder import Recorder
 
@@ -29,12 +30,12 @@ def lower(model: nn.Module, example_inputs: Any = None, nncf_graph: Any = None) 
     except ExtractionError:  # Some code takes only real numbers for sizes.
         tape = _run(model, arguments, recorder := Recorder(symbolic=False))
     if arguments is not None:
-        if tape.leaked or recorder.strays:
+        if tape.untraced_values or recorder.unowned_constants:
             second = None
             with contextlib.suppress(ExtractionError):
-                others = map_tensors(arguments, leaks.perturb)
+                others = map_tensors(arguments, untraced.perturb)
                 second = _run(model, others, Recorder(recorder.symbolic))
-            leaks.mark_leaks(tape, recorder.strays, second)
+            untraced.mark_untraced(tape, recorder.unowned_constants, second)
         tape.example = specs_of(arguments)
     find_same_padding(model, tape)
     if legacy:

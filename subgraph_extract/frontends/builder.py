@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ..graph import ops
-from ..graph.node import Call, Depends, Node, Tape, leaves, map_leaves
-from ..graph.program import after, guard
-from .models import NNCF_HOOKS
+from ..graph.node import Call, Depends, Node, Tape
+from ..graph.primitives import after, guard
+from ..support.models import NNCF_HOOKS
+from ..support.trees import leaves, map_leaves
 
 _HOOK = re.compile(rf"{NNCF_HOOKS}\.(\w+_hook)s\.([^.]+)\.(\d+)")
 _PLACES = (torch.device, torch.dtype)
@@ -55,7 +56,7 @@ class Builder:
         self.tape.nodes.append(node)
         return node
 
-    def add(self, call: ops.Spelling, label: str = "") -> Node:
+    def add(self, call: ops.NormalizedCall, label: str = "") -> Node:
         """Append a call whose tensors are given as nodes."""
         found = leaves((call.args, call.kwargs))
         inputs = tuple({leaf: None for leaf in found if isinstance(leaf, Node)})
@@ -67,7 +68,7 @@ class Builder:
             args=call.args,
             kwargs=call.kwargs,
             inputs=inputs,
-            placed=call.kind not in ops.QUANTIZERS and any(type(x) in _PLACES for x in found),
+            names_device=call.kind not in ops.QUANTIZERS and any(type(x) in _PLACES for x in found),
             depends=Depends.DATA if ops.is_random(call) else depends,
             writes=tuple(x.base for x in leaves(ops.written(call)) if isinstance(x, Node)),
         )
@@ -79,7 +80,7 @@ class Builder:
         args, kwargs = map_leaves(
             (args, kwargs), lambda x: self.current(x) if isinstance(x, Node) else x
         )
-        node = self.add(ops.spell(function, args, kwargs))
+        node = self.add(ops.normalize_call(function, args, kwargs))
         first = node.args[0] if node.args else None
         if ops.describes(node):
             node.depends = min(node.depends, Depends.SIZES)
@@ -93,7 +94,9 @@ class Builder:
         write = self._last_write.get(node.base)
         if write is None or write.index <= node.index:
             return node
-        fresh = self._refreshed[stale] = self.add(ops.Spelling("after", after, (node, write), {}))
+        fresh = self._refreshed[stale] = self.add(
+            ops.NormalizedCall("after", after, (node, write), {})
+        )
         fresh.base, fresh.shape, fresh.dtype = node.base, node.shape, node.dtype
         return fresh
 
@@ -104,7 +107,7 @@ class Builder:
             f"The code in {place!r} depends on {what}, which was {value!r} when it was recorded "
             "and differs now. Extract again with example inputs like this one."
         )
-        check = self.add(ops.Spelling("guard", guard, (node, value, message), {}))
+        check = self.add(ops.NormalizedCall("guard", guard, (node, value, message), {}))
         self.tape.guards.append(check)
         return check
 

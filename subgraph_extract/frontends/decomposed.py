@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..graph import ops
-from ..graph.node import Depends, map_leaves
+from ..graph.node import Depends
+from ..support.trees import map_leaves
 from .recorder import Recorder
 from .symbols import plain
 
@@ -24,8 +25,8 @@ def call(target: Any, args: Any, kwargs: Any, recorder: Recorder) -> Any:
     x, weight, bias, mean, variance, _, eps = args
     with recorder.paused():
         results = target(*args)
-        spelled = x, mean, variance, weight, bias
-        recorder.record(F.batch_norm, spelled, {"eps": eps}, lambda: results[0])
+        normalized = x, mean, variance, weight, bias
+        recorder.record(F.batch_norm, normalized, {"eps": eps}, lambda: results[0])
     return results
 
 

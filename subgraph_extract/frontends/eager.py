@@ -5,8 +5,9 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ..graph.node import Tape
-from .inputs import Arguments, map_tensors
-from .models import device_of
+from ..support.inputs import Arguments
+from ..support.models import device_of
+from ..support.trees import map_tensors
 from .recorder import Recorder
 from .sandbox import Sandbox
 

@@ -11,11 +11,12 @@ from torch import Tensor, fx
 
 from ..errors import ExtractionError
 from ..graph import ops
-from ..graph.node import Call, Depends, Node, Tape, leaves, map_leaves
+from ..graph.node import Call, Depends, Node, Tape
+from ..support.inputs import Arguments, Spec, sample
+from ..support.models import device_of, is_builtin, plain_path
+from ..support.trees import leaves, map_leaves
 from . import decomposed, fx_leaves
 from .eager import feed
-from .inputs import Arguments, Spec, sample
-from .models import device_of, is_builtin
 from .recorder import Recorder
 from .sandbox import Sandbox
 
@@ -167,7 +168,7 @@ class _Walker(fx.Interpreter):
             self.builder.leave()
         for key, (path, kind) in list(scopes.items())[len(self.scopes) :]:
             self.scopes.append(key)
-            self.builder.enter(_without_wrappers(path, stack), is_builtin(kind))
+            self.builder.enter(plain_path(path, _wrappers_in(stack)), is_builtin(kind))
 
 
 def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
@@ -186,11 +187,8 @@ def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
     return stacks
 
 
-def _without_wrappers(path: str, stack: dict[str, Any]) -> str:
-    for outer, kind in reversed(stack.values()):
-        if "DataParallel" in str(kind):
-            path = path.replace(f"{outer}.module".lstrip("."), outer, 1).lstrip(".")
-    return path
+def _wrappers_in(stack: dict[str, Any]) -> set[str]:
+    return {path for path, kind in stack.values() if "DataParallel" in str(kind)}
 
 
 def _may_change(node: fx.Node) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.node import Node, map_leaves
-from .inputs import Spec
-from .models import clone, device_of, is_a, is_builtin
+from ..graph.node import Node
+from ..support.inputs import Spec
+from ..support.models import clone, device_of, is_a, is_builtin
+from ..support.trees import map_leaves
 from .recorder import Recorder
 
 
@@ -43,10 +44,8 @@ def _small_shape(module: Any) -> tuple[int, ...] | None:
         padding = [0] if isinstance(module.padding, str) else module.padding
         size = max(module.kernel_size) * max(module.dilation) + 2 * max(padding) + 1
         return 2, module.in_channels, *[size] * len(module.kernel_size)
-    if is_a(module, "Block") and hasattr(module, "layer"):  # Folding puts them in.
-        axes, transposed = module.weight.shape, "transpose" in module.layer.kind
-        channels = axes[0] if transposed else axes[1] * module.geometry.get("groups", 1)
-        return 2, channels, *(size * max(module.geometry["dilation"]) + 8 for size in axes[2:])
+    if hasattr(module, "small_input_shape"):  # A block that folding put in.
+        return module.small_input_shape()
     if isinstance(module, nn.Linear):
         return 2, module.in_features
     if is_a(module, "_BatchNorm"):

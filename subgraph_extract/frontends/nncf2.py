@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import Any
 
 from ..graph.node import Node, Tape
-from .inputs import Arguments, sample, specs_of
-from .models import device_of
+from ..support.inputs import Arguments, sample, specs_of
+from ..support.models import device_of
 
 
 def stored_inputs(network: Any) -> Arguments:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph.node import Call, Depends, Tape, leaves
-from .inputs import Spec
-from .models import NNCF_HOOKS, device_of, is_a, is_builtin, plain_path
+from ..graph.node import Call, Depends, Tape
+from ..support.inputs import Spec
+from ..support.models import NNCF_HOOKS, device_of, is_a, is_builtin, plain_path, wrappers_in
+from ..support.trees import leaves
 from .recorder import Recorder
 from .sandbox import Sandbox
 
@@ -96,6 +97,7 @@ class _Walker:
         self.model, self.graph, self.sandbox = model, graph, sandbox
         self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
         self.hooks: Any = model._modules[NNCF_HOOKS]
+        self.wrappers = wrappers_in(model)
         self.values: dict[int, Any] = {}
         self.hooked: dict[tuple[int, int], Any] = {}
         self.outputs: list[Any] = []
@@ -212,7 +214,7 @@ class _Walker:
         except AttributeError as error:
             raise _stale(source.node_name, "the model has no such tensor") from error
         with self.recorder.paused():
-            return self.sandbox.stand_in(tensor, plain_path(self.model, source.node_name))
+            return self.sandbox.stand_in(tensor, plain_path(source.node_name, self.wrappers))
 
     def _made_up(self, meta: Any, name: str = "", opaque: str = "") -> Tensor:
         with self.recorder.paused():
@@ -243,7 +245,7 @@ class _Walker:
             if child is None or listed:
                 break
             scopes.append((path, child))
-        scopes = list({plain_path(self.model, path): module for path, module in scopes}.items())
+        scopes = list({plain_path(path, self.wrappers): module for path, module in scopes}.items())
         stack, paths = self.builder.stack, [path for path, _ in scopes]
         if is_builtin(type(scopes[-1][1])) and node.node_type in self.kinds_in_call:
             paths = paths[:-1] or paths  # A second call of the same module, straight after.

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from ..graph import ops
+from ..graph.interpreter import evaluate
 from ..graph.node import Call, Depends, Node, Tape
-from ..graph.program import evaluate, same_padding
+from ..graph.primitives import same_padding
+from ..support.models import device_of, modules_by_path
 from .eager import record
-from .models import device_of, modules_by_path
 from .recorder import Recorder
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..graph import ops
-from ..graph.node import Depends, Node, leaves, map_leaves
+from ..graph.node import Depends, Node
+from ..support.trees import leaves, map_leaves
 from .builder import Builder
 from .symbols import Symbol, plain, symbol
 
@@ -34,7 +35,7 @@ class Recorder(TorchFunctionMode):
         self.wanted = wanted
         self.seen: dict[str, Tensor] = {}
         """Copies of the values of the `wanted` nodes."""
-        self.strays: list[Node] = []
+        self.unowned_constants: list[Node] = []
         """Constants that belong to no module, and that no recorded call made."""
         self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
         self._memory: weakref.WeakKeyDictionary[Any, list[tuple[Any, Node]]] = (
@@ -108,7 +109,7 @@ class Recorder(TorchFunctionMode):
                 tensors.append((node, value))
             return node
 
-        call = ops.spell(function, *map_leaves((args, kwargs), to_node))
+        call = ops.normalize_call(function, *map_leaves((args, kwargs), to_node))
         if any(isinstance(leaf, Symbol) for leaf in leaves((args, kwargs))):
             args, kwargs = map_leaves((args, kwargs), plain)
         written = leaves(ops.written(call))
@@ -146,18 +147,18 @@ class Recorder(TorchFunctionMode):
     def _unpack(self, node: Node, results: Any) -> None:
         for position, result in enumerate(results):
             if isinstance(result, Tensor | tuple | list):
-                item = ops.Spelling("getitem", operator.getitem, (node, position), {})
+                item = ops.NormalizedCall("getitem", operator.getitem, (node, position), {})
                 child = self.builder.add(item, label="result")
                 if isinstance(result, Tensor):
                     self.bind(result, child)
                 else:
                     self._unpack(child, result)
         if node.kind in ("unbind", "split", "chunk") and node.depends:
-            count = self.builder.add(ops.Spelling("len", len, (node,), {}))
+            count = self.builder.add(ops.NormalizedCall("len", len, (node,), {}))
             count.depends = Depends.SIZES
             self.builder.require(count, len(results), f"the number of parts of {node.name!r}")
 
-    def _read(self, name: str, call: ops.Spelling, result: Any, tensors: Any) -> Any:
+    def _read(self, name: str, call: ops.NormalizedCall, result: Any, tensors: Any) -> Any:
         """Follow a call that takes something out of tensors and into Python."""
         depends = max((node.depends for node, _ in tensors), default=Depends.NOTHING)
         if depends is Depends.NOTHING:
@@ -176,16 +177,16 @@ class Recorder(TorchFunctionMode):
             if name in ("item", "local_scalar_dense") and not isinstance(result, bool):
                 return self._number(node, result)
             builder.require(node, result, f"the value of {source.name!r}")
-            builder.tape.leaked |= not isinstance(result, bool)
+            builder.tape.untraced_values |= not isinstance(result, bool)
         elif name in _EXPORTS:
             check = builder.require(source, None, "")
             check.opaque = f"Python code reads {source.name!r} with {name}(); use torch calls there"
-            builder.tape.leaked = True
+            builder.tape.untraced_values = True
         return result
 
     def _size(self, source: Node, axis: int | None, size: int) -> Any:
         op, args = (Tensor.numel, (source,)) if axis is None else (Tensor.size, (source, axis))
-        node = self.builder.add(ops.Spelling("size", op, args, {}))
+        node = self.builder.add(ops.NormalizedCall("size", op, args, {}))
         node.depends = Depends.SIZES
         return self._number(node, size)
 
@@ -207,8 +208,8 @@ class Recorder(TorchFunctionMode):
             if geometry == _geometry(tensor):
                 self._nodes[id(tensor)] = weakref.ref(tensor), node
                 return node
-        self.strays.append(self.add_constant(tensor))
-        return self.strays[-1]
+        self.unowned_constants.append(self.add_constant(tensor))
+        return self.unowned_constants[-1]
 
     def _back_up(self, base: int) -> None:
         for node in self.builder.tape.nodes[base : base + 1]:

@@ -10,15 +10,16 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph.node import Node, Tape, map_leaves
-from .models import inner_module, is_a, is_builtin, named_modules
+from ..graph.node import Node, Tape
+from ..support.contexts import forked_rng, without_autocast
+from ..support.models import inner_module, is_a, is_builtin, named_modules
+from ..support.trees import map_leaves
 from .recorder import Recorder
 from .symbols import Symbol
 
@@ -131,20 +132,6 @@ class Sandbox:
         for module, state in self._saved.items():
             object.__setattr__(module, "__dict__", state)
         self.recorder.undo_writes()
-
-
-def forked_rng() -> contextlib.AbstractContextManager[None]:
-    """Puts torch's random state back afterwards, without waking a GPU that is not in use."""
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    return torch.random.fork_rng(devices=gpus)
-
-
-@contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield
 
 
 def _opened(result: Any) -> Any:

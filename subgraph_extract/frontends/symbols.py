@@ -32,7 +32,7 @@ class Symbol:
         if self.builder.stack:
             self.builder.require(self.source, self.value, self._described())
             self.builder.bake()
-            self.builder.tape.leaked |= self.source.depends is Depends.DATA
+            self.builder.tape.untraced_values |= self.source.depends is Depends.DATA
         return self.value
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -44,7 +44,7 @@ class Symbol:
         if not self.builder.stack:  # It was kept beyond the recording.
             return value
         args = tuple(x.source if isinstance(x, Symbol) else x for x in operands)
-        node = self.builder.add(ops.Spelling("arithmetic", function, args, {}))
+        node = self.builder.add(ops.NormalizedCall("arithmetic", function, args, {}))
         if not isinstance(value, bool):
             return symbol(self.builder, node, value)
         self.builder.require(node, value, f"a test of {self._described()}")

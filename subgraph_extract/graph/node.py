@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_CONTAINERS = (list, tuple, dict, slice)
+from ..released import Versioned, stamped, upgraded
 
 
 class Depends(IntEnum):
@@ -47,7 +47,7 @@ class Node:
     writes: tuple[int, ...] = ()
     """The bases that it overwrites."""
     parameter: bool = False
-    placed: bool = False
+    names_device: bool = False
     """Whether its arguments name a device or a dtype."""
     gradient: str = ""
     """"stopped" under `no_grad`, "custom" in an `autograd.Function`."""
@@ -59,17 +59,17 @@ class Node:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {f.name: getattr(self, f.name) for f in fields(self)}
-        return {**state, "op": _address(self.op) or self.op}
+        return stamped({**state, "op": _address(self.op) or self.op})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(upgraded(self, state))
         if isinstance(state["op"], tuple):
             module, path = state["op"]
             self.op = functools.reduce(getattr, path.split("."), importlib.import_module(module))  # type: ignore[assignment]
 
 
 @dataclass(eq=False)
-class Call:
+class Call(Versioned):
     """One call of a module: the nodes from `start` up to `stop`."""
 
     name: str
@@ -87,7 +87,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Tape:
+class Tape(Versioned):
     """A lowered model."""
 
     nodes: list[Node] = field(default_factory=list)
@@ -101,7 +101,7 @@ class Tape:
     """The positions at which Python code asked for an activation's rank."""
     baked_from: int = sys.maxsize
     """From this position on, a plain number may be a size of the example in disguise."""
-    leaked: bool = False
+    untraced_values: bool = False
     """Whether values of the inputs reached Python code as plain numbers or arrays."""
     same_padded: set[int] = field(default_factory=set)
     """The convolutions whose padding was found to follow TensorFlow's formula."""
@@ -142,25 +142,6 @@ class Tape:
             if n in self.outputs or any(user not in call for user in self.users[n.index])
         ]
         return [n for n in entering if n.depends is Depends.DATA], leaving or inside[-1:]
-
-
-def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to everything inside the containers that calls take."""
-    if not isinstance(value, _CONTAINERS):
-        return function(value)
-    if isinstance(value, list):
-        return [map_leaves(item, function) for item in value]
-    if isinstance(value, tuple):
-        return tuple([map_leaves(item, function) for item in value])
-    if isinstance(value, dict):
-        return {key: map_leaves(item, function) for key, item in value.items()}
-    return slice(*map_leaves([value.start, value.stop, value.step], function))
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(value, found.append)
-    return found
 
 
 def ancestors(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from . import quantizers
+from . import fake_quant
 from .node import Node
 
 CONVOLUTIONS = {f"conv{rank}d" for rank in (1, 2, 3)}
@@ -42,7 +42,7 @@ _SYNONYMS |= {"subtract": "sub", "radd": "add", "rmul": "mul", "clip": "clamp", 
 _STATE = ("running_min", "running_max", "scale", "zero_point")
 
 
-class Spelling(NamedTuple):
+class NormalizedCall(NamedTuple):
     """A call in our vocabulary. The tensor that it acts on is `args[0]`."""
 
     kind: str
@@ -65,24 +65,26 @@ def _kind(name: str) -> tuple[str, bool]:
     return _SYNONYMS.get(bare, bare), in_place and name not in ("requires_grad_", "and_", "or_")
 
 
-def spell(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spelling:
+def normalize_call(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> NormalizedCall:
     """Rewrite a call, however it was made, in the form that later stages expect."""
     if isinstance(function, torch.nn.Module):
-        return Spelling("module", function, args, kwargs)
+        return NormalizedCall("module", function, args, kwargs)
     name = raw_name(function)
     if name == "__get__":
-        return Spelling("getattr", getattr, (args[0], function.__self__.__name__), {})  # type: ignore[attr-defined]
+        return NormalizedCall("getattr", getattr, (args[0], function.__self__.__name__), {})  # type: ignore[attr-defined]
     kind, _ = _kind(name)
     if name in ("__getitem__", "__setitem__"):
-        return Spelling(kind, getattr(operator, kind), args, kwargs)
-    if kind in _SPELLERS and (spelled := _SPELLERS[kind](function, kind, args, kwargs)):
-        return spelled
+        return NormalizedCall(kind, getattr(operator, kind), args, kwargs)
+    if kind in _NORMALIZERS and (normalized := _NORMALIZERS[kind](function, kind, args, kwargs)):
+        return normalized
     if not args and "input" in kwargs:
         args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
-    return Spelling(kind, function, args, kwargs)
+    return NormalizedCall(kind, function, args, kwargs)
 
 
-def written(call: Spelling) -> list[Any]:
+def written(call: NormalizedCall) -> list[Any]:
     """The arguments that a call overwrites."""
     kind, op, args, kwargs = call
     if kind == "batch_norm":
@@ -115,7 +117,7 @@ def may_alias(kind: str) -> bool:
     )
 
 
-def is_spelled(node: Node) -> bool:
+def is_normalized(node: Node) -> bool:
     """Whether a layer or batch norm is the float one. The int8 kernels have the same names."""
     return "weight" in node.kwargs
 
@@ -127,7 +129,7 @@ def describes(node: Node) -> bool:
     return node.kind in ("size", "dim", "numel", "len")
 
 
-def is_random(call: Spelling | Node) -> bool:
+def is_random(call: NormalizedCall | Node) -> bool:
     return call.kind in _RANDOM or (call.kind in DROPOUTS and _drops(call.args, call.kwargs))
 
 
@@ -151,7 +153,7 @@ def _bind(names: str, args: tuple[Any, ...], kwargs: dict[str, Any], **defaults:
     return bound.pop(first), bound
 
 
-def _layer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _layer(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     if str(function).startswith(("quantized.", "onednn.")):
         return None
     names, defaults = "input weight bias", dict[str, Any](bias=None)
@@ -166,10 +168,10 @@ def _layer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
         if key in bound and not isinstance(bound[key], str | Node):
             sizes = tuple(bound[key]) if isinstance(bound[key], list | tuple) else (bound[key],)
             bound[key] = sizes * int(kind[-2]) if len(sizes) == 1 else sizes
-    return Spelling(kind, getattr(F, kind), (x,), bound)
+    return NormalizedCall(kind, getattr(F, kind), (x,), bound)
 
 
-def _convolution(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _convolution(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     names = "input weight bias stride padding dilation transposed output_padding groups"
     x, bound = _bind(names, args[:9], kwargs)
     if bound["weight"].shape is None:
@@ -181,7 +183,7 @@ def _convolution(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling |
     return _layer(function, f"conv{rank}d", (x,), bound)
 
 
-def _batch_norm(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _batch_norm(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     if str(function).startswith("quantized."):
         return None
     names = "input weight bias running_mean running_var training momentum eps"
@@ -190,53 +192,53 @@ def _batch_norm(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | 
     defaults = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
     x, bound = _bind(names, args, kwargs, **defaults)
     bound.pop("cudnn_enabled", None)
-    return Spelling(kind, F.batch_norm, (x,), bound)
+    return NormalizedCall(kind, F.batch_norm, (x,), bound)
 
 
-def _pad(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling:
+def _pad(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall:
     names = "input pad value" if kind == "constant_pad_nd" else "input pad mode value"
     mode = {"reflection": "reflect", "replication": "replicate"}.get(kind.split("_")[0], "constant")
     x, bound = _bind(names, args, kwargs, mode=mode, value=None)
-    return Spelling("pad", F.pad, (x,), bound)
+    return NormalizedCall("pad", F.pad, (x,), bound)
 
 
-def _nncf_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _nncf_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     if not function.__module__.startswith("nncf."):
         return None
     learned = "scale" if kind == "symmetric_quantize" else "input_low input_range"
     x, bound = _bind(f"input levels level_low level_high {learned} eps skip", args, kwargs)
     if bound.pop("skip", False):
-        return Spelling("clone", torch.clone, (x,), {})
-    return Spelling(kind, getattr(quantizers, kind), (x,), bound)
+        return NormalizedCall("clone", torch.clone, (x,), {})
+    return NormalizedCall(kind, getattr(fake_quant, kind), (x,), bound)
 
 
-def _torch_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _torch_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     axis = "axis" if "channel" in kind else ""
     if str(function).startswith("quantized_decomposed."):
         kind = kind.partition("_")[0]
         x, bound = _bind(f"input scale zero_point {axis} qmin qmax dtype", args, kwargs)
-        return Spelling(kind, getattr(quantizers, kind), (x,), bound)
+        return NormalizedCall(kind, getattr(fake_quant, kind), (x,), bound)
     if kind.startswith("fake"):
         x, bound = _bind(f"input scale zero_point {axis} quant_min quant_max", args, kwargs)
-        return Spelling(kind, getattr(torch, kind), (x,), bound)
+        return NormalizedCall(kind, getattr(torch, kind), (x,), bound)
     return None
 
 
-def _observing_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling:
+def _observing_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall:
     names = f"input observer_on fake_quant_on {' '.join(_STATE)} averaging_const"
     names += " quant_min quant_max ch_axis per_row_fake_quant symmetric_quant"
     x, bound = _bind(names, args, kwargs, per_row_fake_quant=False)
-    return Spelling(kind, torch.fused_moving_avg_obs_fake_quant, (x,), bound)
+    return NormalizedCall(kind, torch.fused_moving_avg_obs_fake_quant, (x,), bound)
 
 
-def _cast_like(function: Any, kind: str, args: Any, kwargs: Any) -> Spelling | None:
+def _cast_like(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
     """`weight.type_as(x)` reads nothing of `x` but its type."""
     if len(args) == 2 and isinstance(args[1], Node) and args[1].dtype and not args[0].depends:
-        return Spelling("to", torch.Tensor.to, (args[0], args[1].dtype), {})
+        return NormalizedCall("to", torch.Tensor.to, (args[0], args[1].dtype), {})
     return None
 
 
-_SPELLERS: dict[str, Callable[[Any, str, Any, Any], Spelling | None]] = {
+_NORMALIZERS: dict[str, Callable[[Any, str, Any, Any], NormalizedCall | None]] = {
     **dict.fromkeys(LAYERS, _layer),
     "convolution": _convolution,
     "batch_norm": _batch_norm,

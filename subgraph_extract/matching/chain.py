@@ -5,22 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..graph import ops
+from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node, Tape
-from ..graph.program import evaluate
+from .channel_affine import ChannelAffine
+from .linear_op import LinearOp
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
-
-
-def spatial_rank(layer: Node) -> int:
-    return 0 if layer.kind == "linear" else int(layer.kind[-2])
-
-
-def channels(layer: Node) -> int:
-    shape = layer.kwargs["weight"].shape
-    return shape[1] * evaluate(layer.kwargs["groups"]) if layer.kind in ops.TRANSPOSED else shape[0]
 
 
 def activation_of(step: Node) -> Node | None:
@@ -30,7 +22,7 @@ def activation_of(step: Node) -> Node | None:
 
 
 def is_batch_norm(node: Node) -> bool:
-    if node.kind != "batch_norm" or not ops.is_spelled(node) or node.kwargs["training"]:
+    if node.kind != "batch_norm" or not ops.is_normalized(node) or node.kwargs["training"]:
         return False
     return all(source.depends is Depends.NOTHING for source in node.inputs[1:])
 
@@ -50,16 +42,17 @@ def is_step(node: Node, layer: Node) -> bool:
         return isinstance(other, int | float)
     if other.depends or other.shape is None or node.dtype != source.dtype:
         return False
-    axis, rank = -spatial_rank(layer) - 1, len(layer.shape or layer.kwargs["weight"].shape or ())
+    op = LinearOp.of(layer)
+    if len(other.shape) > len(layer.shape or op.weight_shape):
+        return False
     sizes = enumerate(other.shape, -len(other.shape))
-    return len(other.shape) <= rank and all(
-        size == 1 or (position, size) == (axis, channels(layer)) for position, size in sizes
-    )
+    return all(size == 1 or (axis, size) == (op.channel_axis, op.channels) for axis, size in sizes)
 
 
 def operand(step: Node) -> Any:
     """The constant that an arithmetic step applies."""
-    return step.args[step.args[0] is activation_of(step)]
+    first, second = step.args
+    return second if first is activation_of(step) else first
 
 
 def follow(tape: Tape, layer: Node) -> list[Node]:
@@ -89,15 +82,16 @@ def norm_start(chain: list[Node]) -> int | None:
     return real[-2]
 
 
-def coefficients(steps: list[Node], layer: Node) -> tuple[Tensor, Tensor]:
-    """The gain and shift, per channel and in float64, that arithmetic steps amount to."""
-    gain = torch.ones(channels(layer), dtype=torch.float64)
-    shift = torch.zeros_like(gain)
+def coefficients(steps: list[Node], op: LinearOp) -> ChannelAffine:
+    """What arithmetic steps amount to, on the CPU."""
+    total = ones, zeros = ChannelAffine.identity(op.channels, "cpu")
     for step in steps:
         if step.kind in _ARITHMETIC:
             value = torch.as_tensor(
-                evaluate(operand(step)), dtype=gain.dtype, device="cpu"
+                evaluate(operand(step)), dtype=ones.dtype, device="cpu"
             ).flatten()
-            shift = getattr(shift, step.kind)(value)
-            gain = getattr(gain, step.kind)(value) if step.kind in ("mul", "div") else gain
-    return gain, shift
+            if step.kind in ("mul", "div"):
+                total = total.then(ChannelAffine(getattr(ones, step.kind)(value), zeros))
+            else:
+                total = total.then(ChannelAffine(ones, getattr(zeros, step.kind)(value)))
+    return total

@@ -9,19 +9,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..graph import ops
-from ..graph.find_grid import activation_grid, weight_grid
-from ..graph.grid import Grid
 from ..graph.node import Depends, Node, Tape, ancestors
+from ..quantizers.find_grid import activation_grid, weight_grid
+from ..quantizers.grid import Grid
+from ..released import Versioned
 from . import chain
+from .linear_op import LinearOp
 
-_HIDING = {"multi_head_attention_forward", "native_multi_head_attention", "bilinear", "cond"}
+_HIDING = ops.LAYERS | {
+    "multi_head_attention_forward",
+    "native_multi_head_attention",
+    "bilinear",
+    "cond",
+}
 _HIDING |= {"transformer_encoder_layer_fwd", "lstm", "gru", "rnn_tanh", "rnn_relu", "while_loop"}
 _HIDING |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "wrap_with_autocast"}
 _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "einsum", "rmatmul", "int_mm"}
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class Layer(Versioned):
     """One call of a convolution, transposed convolution or linear layer, as the source has it."""
 
     name: str
@@ -66,6 +73,14 @@ class Match:
     def weight(self) -> Node:
         return self.node.kwargs["weight"]
 
+    @property
+    def bias(self) -> Node | None:
+        return self.node.kwargs["bias"]
+
+    @functools.cached_property
+    def op(self) -> LinearOp:
+        return LinearOp.of(self.node)
+
     @functools.cached_property
     def steps(self) -> list[Node]:
         """The chain before the batch norm."""
@@ -85,10 +100,7 @@ class Match:
             return ""
         rank = self.node.shape and len(self.node.shape)
         features = norm.kwargs["running_mean"].shape[0]
-        if features != chain.channels(self.node) or rank not in (
-            None,
-            len(self.weight.shape or ()),
-        ):
+        if features != self.op.channels or rank not in (None, len(self.op.weight_shape)):
             return "batch norm stays frozen: it scales another axis than the layer's channels"
         if rank is None and self.node.kind == "linear":
             return "batch norm stays frozen: its axis is unknown without example_inputs"
@@ -110,7 +122,9 @@ class Match:
         )
 
     def _unmatched(self) -> str:
-        for reader in () if self.norm else self.tape.readers(self.output()):
+        if self.norm:
+            return ""
+        for reader in self.tape.readers(self.output()):
             after = self.tape.readers(reader) if reader.kind in ops.QUANTIZERS else []
             if "batch_norm" in reader.kind:
                 return "batch norm not matched: it has no fixed running statistics"
@@ -125,29 +139,27 @@ def find_layers(tape: Tape) -> tuple[dict[str, Match], dict[str, str]]:
     counts: Counter[str] = Counter()
     in_weights = _weight_ancestors(tape)
     for node in tape.nodes:
-        reason = None if node in in_weights else obstacle(node)
-        if reason is None:
+        if node in in_weights or not has_weights(node):
             continue
         path = _path(tape, node)
         name = f"{path}@{counts[path]}" if counts[path] else path
         counts[path] += 1
-        if reason:
+        if reason := obstacle(node):
             skipped[name] = reason
         else:
             matches[name] = Match(tape, name, node, pads_of(tape, node), chain.follow(tape, node))
     return matches, skipped
 
 
+def has_weights(node: Node) -> bool:
+    """Whether a call is a layer, or would be taken for one."""
+    return node.kind in ops.LAYERS or obstacle(node) is not None
+
+
 def obstacle(node: Node) -> str | None:
-    """ "" for a layer, the reason for a call that has weights but is none, else `None`."""
-    if node.kind in ops.LAYERS and ops.is_spelled(node):
-        given = [source for source in node.inputs if source is not node.args[0]]
-        if node.opaque:
-            return node.opaque
-        for source in given or [node.args[0]]:
-            if source.depends is Depends.DATA or (source.depends and node.shape is None):
-                return _why_live(source)
-        return "" if node.kwargs["weight"] in given else _why_live(node.args[0])
+    """Why a call that has weights is not a layer."""
+    if node.kind in ops.LAYERS and ops.is_normalized(node):
+        return node.opaque or _unknown_weight(node)
     if _is_int8_kernel(node):
         return "it is a real int8 kernel; extract from the fake-quantized or reference model"
     if node.kind in _HIDING:
@@ -156,6 +168,17 @@ def obstacle(node: Node) -> str | None:
         return f"the graph keeps this {type(node.op).__name__} whole; pass example_inputs"
     if node.kind in _PRODUCTS and node.depends and any(map(_is_matrix_parameter, node.inputs)):
         return f"its weight is applied by {node.kind}, not by a linear layer"
+    return None
+
+
+def _unknown_weight(layer: Node) -> str | None:
+    x = layer.args[0]
+    if layer.kwargs["weight"] is x:
+        return _why_live(x)
+    for source in layer.inputs:
+        unknown = source.depends is Depends.DATA or (source.depends and layer.shape is None)
+        if unknown and source is not x:
+            return _why_live(source)
     return None
 
 

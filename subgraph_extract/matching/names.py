@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ..errors import ExtractionError, suggest
 from ..graph.node import Call, Depends, Node, Tape
+from ..support.models import plain_path
 from .layers import Match
 
 
@@ -23,7 +24,9 @@ class Names:
 
     def resolve(self, name: str) -> Call:
         """The span of nodes that a name stands for, with what enters and leaves it."""
-        found = self.known.get(name) or self.known.get(_without_wrapper(name))
+        first_call = name.removesuffix("@0")
+        spellings = [name, first_call, plain_path(first_call) or name]
+        found = next((self.known[key] for key in spellings if key in self.known), None)
         if found is None:
             raise ExtractionError(self._unknown(name))
         if isinstance(found, Node):
@@ -64,10 +67,3 @@ class Names:
 def _span(name: str, match: Match) -> Call:
     start = match.first.index
     return Call(name, "", None, False, start, match.node.index + 1, [match.input], [match.node])
-
-
-def _without_wrapper(name: str) -> str:
-    parts = name.removesuffix("@0").split(".")
-    while len(parts) > 1 and parts[0] in ("module", "_orig_mod"):
-        parts.pop(0)
-    return ".".join(parts)

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..matching.channel_affine import ChannelAffine
+
 
 class Affine(nn.Module):
     """`x * weight + bias`, on the axis that has `trailing` axes after it."""
@@ -22,8 +24,8 @@ class Affine(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight.view(self.shape) + self.bias.view(self.shape)
 
-    def coefficients(self) -> tuple[Tensor, Tensor]:
-        return self.weight.double(), self.bias.double()
+    def coefficients(self) -> ChannelAffine:
+        return ChannelAffine(self.weight.double(), self.bias.double())
 
 
 class FrozenBatchNorm(nn.Module):
@@ -44,10 +46,11 @@ class FrozenBatchNorm(nn.Module):
         statistics = self.running_mean, self.running_var
         return F.batch_norm(x, *statistics, self.weight, self.bias, False, 0.0, self.eps)
 
-    def coefficients(self) -> tuple[Tensor, Tensor]:
+    def coefficients(self) -> ChannelAffine:
         gain = torch.rsqrt(self.running_var.double() + self.eps)
         gain = gain if self.weight is None else gain * self.weight
-        return gain, (0 if self.bias is None else self.bias) - gain * self.running_mean
+        shift = -gain * self.running_mean
+        return ChannelAffine(gain, shift if self.bias is None else shift + self.bias)
 
     def extra_repr(self) -> str:
         return f"{len(self.running_mean)}, eps={self.eps}"

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..graph.cut import Cut
+from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node
-from ..graph.program import evaluate
 from ..matching import chain
 from ..matching.layers import Match
-from ..matching.regions import Cut
+from ..matching.linear_op import LinearOp
 from .affine import Affine, FrozenBatchNorm
 from .block import Block, folded
 from .padding import padding_of
@@ -31,17 +32,19 @@ def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
     else:
         weight = _copy(weight)
     block = Block(layer, _plain(weight), bias, given, padding_of(match))
-    block.affine = _affine(match.steps, match.node, weight)
+    block.affine = _affine(match.steps, match.op, weight)
     if match.norm and batchnorm != "omitted":
-        block.batchnorm, block._normed = _norm(match, weight), True
-    block._foldable, block._example = not match.unfoldable, match.tape.example
+        block.batchnorm, block.holds_norm = _norm(match, weight), True
+    block.foldable, block.source_inputs = not match.unfoldable, match.tape.example
     return (folded(block) if batchnorm == "folded" else block).eval()
 
 
 def build_region(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Region:
     """Unless batch norms stay frozen, each layer that has one is replaced by its block."""
+    if batchnorm == "frozen":
+        return Region(cut)
     nodes = {node.index: node for node in cut.nodes}
-    for match in matches if batchnorm != "frozen" else ():
+    for match in matches:
         last = match.output()
         if match.norm and last.index in nodes and match.node.index in nodes:
             if batchnorm == "omitted":
@@ -68,16 +71,16 @@ def _replaced(node: Node, kind: str, op: Any, source: Node) -> Node:
     return dataclasses.replace(node, kind=kind, op=op, depends=Depends.DATA, **fields)  # type: ignore[arg-type]
 
 
-def _affine(steps: list[Node], layer: Node, like: Tensor) -> Affine | None:
+def _affine(steps: list[Node], op: LinearOp, like: Tensor) -> Affine | None:
     if not any(step.kind in ("add", "sub", "mul", "div") for step in steps):
         return None
-    gain, shift = (t.to(like.device, like.dtype) for t in chain.coefficients(steps, layer))
-    return Affine(gain, shift, chain.spatial_rank(layer))
+    gain, shift = (t.to(like.device, like.dtype) for t in chain.coefficients(steps, op))
+    return Affine(gain, shift, len(op.kernel))
 
 
 def _norm(match: Match, like: Tensor) -> FrozenBatchNorm | Affine | None:
     if not chain.is_batch_norm(match.norm[0]):
-        return _affine(match.norm, match.node, like)
+        return _affine(match.norm, match.op, like)
     given = evaluate(match.norm[0].kwargs)
     tensors = {
         key: _copy(value)

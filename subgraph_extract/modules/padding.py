@@ -8,10 +8,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..graph.cut import Cut
+from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node, ancestors
-from ..graph.program import evaluate, same_padding
+from ..graph.primitives import same_padding
+from ..matching.cuts import cut
 from ..matching.layers import Match
-from ..matching.regions import Cut, cut
 from .region import Region
 
 
@@ -52,5 +54,6 @@ def _pin(region: Cut, x: Node, measured: list[Node]) -> None:
         if node.kind == "size":
             axis: Any = node.args[1] if len(node.args) > 1 else None
             exact = node.args[0] is x and isinstance(axis, int)
-            axes = [axis % len(shape)] if exact else range(bool(axis), len(shape))
+            first_axis = 1 if axis else 0  # Only a batch size, or a count, depends on the batch.
+            axes = [axis % len(shape)] if exact else range(first_axis, len(shape))
             region.sizes.setdefault(x, {}).update({axis: shape[axis] for axis in axes})

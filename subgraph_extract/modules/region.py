@@ -12,47 +12,39 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError, GuardError
-from ..graph.node import Depends, Node, ancestors, map_leaves
-from ..graph.program import evaluate, last_uses, step
-from ..matching.regions import Cut
+from ..graph.cut import Cut
+from ..graph.interpreter import Cursor, Interpreter, Values, evaluate, run_node
+from ..graph.node import Depends, Node, ancestors
+from ..released import Versioned
+from ..support.models import owner_of
+from ..support.trees import map_leaves
 
 _STANDALONE = ("torch", "_operator", "operator", "builtins", "math", __name__.partition(".")[0])
 
 
-class Region(nn.Module):
+class Region(Versioned, nn.Module):
     """Holds its tensors under the source's paths. They are frozen until `requires_grad_()`."""
 
     def __init__(self, cut: Cut) -> None:
         super().__init__()
         self._held: dict[int, list[str]] = {}
         self._untrainable = ""
-        nodes = self._detach(cut)
-        given = {node.index for node in cut.inputs}
-        # These come first, so that pickle meets each node after those that it points to.
-        self._nodes = [node for index, node in nodes.items() if index not in given]
-        self._inputs = [nodes[node.index] for node in cut.inputs]
-        self._outputs = [nodes[node.index] for node in cut.outputs]
-        self._freed = last_uses(self._nodes, self._outputs)
-        self._written = {base for node in self._nodes for base in node.writes}
-        self._sizes = [cut.sizes.get(node, {}) for node in cut.inputs]
-        self._ranked = cut.ranked
+        self._cut = self._detach(cut)
+        self._interpreter = Interpreter(self._cut.nodes, self._cut.outputs)
         floats = (n.dtype for n in cut.inputs if n.dtype and n.dtype.is_floating_point)
         self._dtype = next(floats, None)
         super().train(False)
 
     def forward(self, *inputs: Tensor) -> Any:
         self._check(inputs)
-        values: dict[int, Any] = {}
-        for node, x in zip(self._inputs, inputs, strict=True):
-            values[node.index] = x.clone() if node.base in self._written else x
-        for node in self._nodes:
-            values[node.index] = self._compute(node, values, inputs[0])
-            for index in self._freed[node.index]:
-                del values[index]
-        results = [values[node.index] for node in self._outputs]
-        for result in results if self._untrainable else ():
-            if isinstance(result, Tensor) and result.requires_grad:
-                result.register_hook(self._refuse_training)
+        given = zip(self._cut.inputs, inputs, strict=True)
+        cursor = Cursor({node.index: self._interpreter.private(node, x) for node, x in given})
+        self._interpreter.run(cursor, functools.partial(self._compute, inputs[0]))
+        results = [cursor.values[node.index] for node in self._cut.outputs]
+        if self._untrainable:
+            for result in results:
+                if isinstance(result, Tensor) and result.requires_grad:
+                    result.register_hook(self._refuse_training)
         return results[0] if len(results) == 1 else tuple(results)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -68,47 +60,31 @@ class Region(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        inputs, outputs = ([node.name for node in end] for end in (self._inputs, self._outputs))
+        inputs, outputs = (
+            [node.name for node in end] for end in (self._cut.inputs, self._cut.outputs)
+        )
         return f"{inputs} -> {outputs}"
 
-    def _compute(self, node: Node, values: dict[int, Any], like: Tensor) -> Any:
+    def _compute(self, like: Tensor, node: Node, values: Values) -> Any:
         if node.index in self._held:
             held = self._look_up(node)
             if node.kind == "module":
-                return step(node, values, held)
-            return held.clone() if node.base in self._written else held
+                return run_node(node, values, held)
+            return self._interpreter.private(node, held)
         if node.op is None:
             return node.value
-        if node.placed:
-            return step(node, values, functools.partial(self._follow, node.op, like))
+        if node.names_device:
+            return run_node(node, values, functools.partial(self._follow, node.op, like))
         if node.gradient == "stopped" and torch.is_grad_enabled():
             with torch.no_grad():
-                return step(node, values)
-        return step(node, values)
+                return run_node(node, values)
+        return run_node(node, values)
 
     def _look_up(self, node: Node) -> Any:
         held = self
         for name in self._held[node.index]:
             held = getattr(held, name)
         return held
-
-    def _takes_any_size(self) -> bool:
-        return not any(self._sizes) and not any(node.kind == "guard" for node in self._nodes)
-
-    def _tests_batch(self) -> bool:
-        guards = [node for node in self._nodes if node.kind == "guard"]
-        found = ancestors(guards, lambda node: node.depends is Depends.DATA)
-        return any(node.kind == "size" and node.args[1:] in ((), (0,)) for node in found)
-
-    def _thaw(self) -> Cut:
-        """The region as a cut, with its tensors back in the nodes. That uses the region up."""
-        for node in self._nodes:
-            if node.kind == "module":
-                node.op = self._look_up(node)
-            elif node.index in self._held:
-                node.value = self._look_up(node).data
-        sizes = dict(zip(self._inputs, self._sizes, strict=True))
-        return Cut(self._inputs, self._outputs, self._nodes, sizes, self._ranked)
 
     def _follow(self, op: Any, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call that names a device or a dtype follow the input's, as after `.to()`."""
@@ -122,11 +98,12 @@ class Region(nn.Module):
         return op(*args, **kwargs)
 
     def _check(self, inputs: tuple[Tensor, ...]) -> None:
-        if len(inputs) != len(self._inputs):
-            names = [node.name for node in self._inputs]
+        if len(inputs) != len(self._cut.inputs):
+            names = [node.name for node in self._cut.inputs]
             raise ExtractionError(f"The region takes the tensors {names}; got {len(inputs)}.")
-        for node, sizes, x in zip(self._inputs, self._sizes, inputs, strict=True):
-            ranked = (self._ranked or sizes) and node.shape is not None
+        for node, x in zip(self._cut.inputs, inputs, strict=True):
+            sizes = self._cut.sizes.get(node, {})
+            ranked = (self._cut.ranked or sizes) and node.shape is not None
             wrong_rank = ranked and x.dim() != len(node.shape or ())
             if wrong_rank or any(x.shape[axis] != size for axis, size in sizes.items()):
                 raise GuardError(
@@ -141,10 +118,10 @@ class Region(nn.Module):
             "Train its layers' blocks instead."
         )
 
-    def _detach(self, cut: Cut) -> dict[int, Node]:
+    def _detach(self, cut: Cut) -> Cut:
         """Copies of the nodes that point to nothing else on the tape. Tensors go into `self`."""
         listed = {node.index: node for node in cut.nodes}
-        ends = [node for node in cut.nodes if node.kind == "guard"] + cut.outputs
+        ends = cut.guards + cut.outputs
         needed = ancestors(ends, lambda n: _is_leaf(listed.get(n.index)), listed)
         copies: dict[int, Node] = {}
         for node in (*cut.inputs, *(n for n in needed if n not in cut.inputs)):
@@ -159,7 +136,11 @@ class Region(nn.Module):
                 twin.op, twin.writes = None, ()
             if node not in cut.inputs:
                 self._adopt(node, twin)
-        return dict(sorted(copies.items()))
+        inputs = [copies[node.index] for node in cut.inputs]
+        nodes = [node for _, node in sorted(copies.items()) if node not in inputs]
+        outputs = [copies[node.index] for node in cut.outputs]
+        sizes = {copies[node.index]: fixed for node, fixed in cut.sizes.items()}
+        return Cut(nodes, inputs, outputs, sizes, cut.ranked)
 
     def _adopt(self, node: Node, twin: Node) -> None:
         if node.kind == "module":
@@ -181,12 +162,8 @@ class Region(nn.Module):
 
     def _hold(self, node: Node, name: str, value: Any) -> None:
         """Register a tensor or module under the source's path, or under a free name."""
-        owner: Any = self
-        *parents, last = path = name.replace("/", "_").split(".")
-        for part in parents:
-            if not hasattr(owner, part):
-                owner.add_module(part, nn.Module())
-            owner = getattr(owner, part)
+        path = name.replace("/", "_").split(".")
+        owner, last = owner_of(self, ".".join(path))
         if not isinstance(owner, nn.Module) or hasattr(owner, last):
             owner, last = self, f"{'_'.join(path)}_{node.index}"
             path = [last]
@@ -195,6 +172,21 @@ class Region(nn.Module):
         else:
             owner.register_buffer(last, value)
         self._held[node.index] = path
+
+
+def cut_of(region: Region) -> Cut:
+    """A copy of the region's nodes, which refer to its tensors and modules again."""
+    twin = copy.deepcopy(region._cut, _shared_ops(region._cut))
+    for node in twin.nodes:
+        if node.kind == "module":
+            node.op = region._look_up(node)
+        elif node.index in region._held:
+            node.value = region._look_up(node).data
+    return twin
+
+
+def _shared_ops(cut: Cut) -> dict[int, Any]:
+    return {id(node.op): node.op for node in cut.nodes}
 
 
 @dataclasses.dataclass(frozen=True)

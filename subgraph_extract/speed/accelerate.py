@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..frontends.inputs import as_arguments
-from ..frontends.models import device_of
-from ..graph.node import leaves
+from ..export.program import check_runs
 from ..modules.block import Block, folded
-from ..parity import exact_float32, relative_error, tolerance
-from ..portable import check_runs
 from ..report import Report
+from ..support.contexts import exact_float32
+from ..support.inputs import as_arguments
+from ..support.models import device_of
+from ..support.tolerances import relative_error, tolerance
+from ..support.trees import leaves
 from . import kernels
 from .timing import race
 

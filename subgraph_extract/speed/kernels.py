@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import ExtractionError
 from ..graph import ops
 from ..modules.block import Block
+from ..released import Versioned
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NO_ACTIVATION: Any = "none", [], ""
@@ -21,12 +22,12 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=_CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
 
 
-class Kernel(nn.Module):
+class Kernel(Versioned, nn.Module):
     """Runs the layer its own way when it can, and as the block does on any other input."""
 
     def __init__(self, block: Block, example: Tensor) -> None:
         super().__init__()
-        self.block, self.example_shape = block, tuple(block._prepare(example).shape)
+        self.block, self.example_shape = block, tuple(block.before_layer(example).shape)
         self.example_dtype = example.dtype
         self._cache: tuple[Any, Any] = None, None
 
@@ -34,10 +35,14 @@ class Kernel(nn.Module):
         block: Any = self._modules["block"]  # Attribute look-up on a module costs a microsecond.
         if x.dim() != len(self.example_shape) or x.dtype != self.example_dtype:
             return block(x)
-        return block._finish(self.run(block, block._prepare(x)))
+        return block.after_layer(self.run(block, block.before_layer(x)))
 
     def run(self, block: Block, x: Tensor) -> Tensor:
-        return block._call(x, block.weight, block.bias)
+        return block.op(x, block.weight, block.bias)
+
+    def unaccelerated(self) -> nn.Module:
+        """What to export in this module's place."""
+        return self.block
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_cache": (None, None)}
@@ -97,7 +102,7 @@ class Prepacked(_Prepared):
         if block.layer.kind == "linear":
             op, geometry = dnn._linear_pointwise, []
             packed = dnn._reorder_linear_weight(weight, max(1, torch.Size(shape[:-1]).numel()))
-        elif block.layer.kind in ops.TRANSPOSED:
+        elif block.op.transposed:
             op = dnn._convolution_transpose_pointwise
             geometry = _geometry(block, "padding output_padding stride dilation groups")
             packed = dnn._reorder_convolution_transpose_weight(weight, *geometry, shape)
@@ -115,7 +120,7 @@ class Int8(_Prepared):
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
         dnn: Any = torch.ops.onednn
         grid, inputs = block.grid, block.layer.input_grid
-        if grid is None or inputs is None or block.layer.kind in ops.TRANSPOSED:
+        if grid is None or inputs is None or block.op.transposed:
             raise ExtractionError("int8 needs a convolution or linear layer with both grids.")
         integers = grid.integers()
         steps = integers - grid.broadcast(integers)[1]
@@ -158,10 +163,10 @@ class CudaGraph(_Prepared):
             )
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):  # cuDNN chooses its algorithm, which cannot be recorded.
-                block._call(entry, block.weight, block.bias)
+                block.op(entry, block.weight, block.bias)
             torch.cuda.current_stream().wait_stream(side)
             with torch.cuda.graph(graph, stream=side):
-                result = block._call(entry, block.weight, block.bias)
+                result = block.op(entry, block.weight, block.bias)
 
         def replay(x: Tensor) -> Tensor:
             entry.copy_(x)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..graph.node import leaves
+from ..support.trees import leaves
 
 Work = Callable[[], Any]
 _LEAST_SECONDS = 1e-3

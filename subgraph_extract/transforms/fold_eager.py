@@ -6,33 +6,42 @@ from collections import OrderedDict, defaultdict
 
 from torch import nn
 
-from ..extraction import Graph
-from ..frontends.models import modules_by_path
 from ..graph.node import Call, Node
 from ..matching.layers import Match, constants_of, consumers
-from .refit import Refit, Unfoldable, as_block, check_wiring, give, holds_plainly, refit, remainder
+from ..matching.program import Program
+from ..support.models import modules_by_path
+from .absorb import (
+    FoldedTensors,
+    Unfoldable,
+    as_block,
+    check_wiring,
+    folded_tensors,
+    give,
+    holds_plainly,
+    remainder,
+)
 
 
 class Folder:
-    def __init__(self, model: nn.Module, graph: Graph) -> None:
-        self.tape, self.modules = graph._tape, modules_by_path(model)
+    def __init__(self, model: nn.Module, program: Program) -> None:
+        self.tape, self.modules = program.tape, modules_by_path(model)
         self.swaps: dict[nn.Module, nn.Module] = {}
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for call in self.tape.calls.values():
             self.calls[call.path].append(call)
         self.pairs: dict[tuple[str, str], list[Match]] = defaultdict(list)
-        for match in graph._matches.values():
+        for match in program.matches.values():
             if match.norm:
                 self.pairs[self._paths(match)].append(match)
         # A module around which the code branched may be used in other ways on other inputs.
         self.branching = {g.call for g in self.tape.guards if g.args[0].kind != "len"}
 
-    def fold(self, match: Match) -> Refit:
+    def fold(self, match: Match) -> FoldedTensors:
         owner, norm = (self.modules[path] for path in self._paths(match))
         self._check_exclusive(match)
         if norm._forward_hooks or norm._forward_pre_hooks:
             raise Unfoldable("it has hooks")
-        tensors, call = refit(match), self.tape.calls[match.norm[0].call]
+        tensors, call = folded_tensors(match), self.tape.calls[match.norm[0].call]
         rest = self._children(match, call) or remainder(match, call)
         if holds_plainly(owner, match):
             give(owner, tensors)

@@ -9,16 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from ..extraction import Graph
 from ..graph import ops
 from ..graph.node import Call, Depends, Node
 from ..matching.layers import Match
-from .refit import Refit, Unfoldable, as_block, give, holds_plainly, refit, remainder
+from ..matching.program import Program
+from ..support.models import owner_of
+from .absorb import (
+    FoldedTensors,
+    Unfoldable,
+    as_block,
+    folded_tensors,
+    give,
+    holds_plainly,
+    remainder,
+)
 
 
 class Folder:
-    def __init__(self, model: fx.GraphModule, graph: Graph) -> None:
-        self.model, self.graph, self.tape = model, model.graph, graph._tape
+    def __init__(self, model: fx.GraphModule, program: Program) -> None:
+        self.model, self.graph, self.tape = model, model.graph, program.tape
         self.origins: dict[int, fx.Node] = {}
         """The graph's node for each index on the tape."""
         self.readers: dict[str, set[fx.Node]] = defaultdict(set)
@@ -30,18 +39,18 @@ class Folder:
             if isinstance(span := self.tape.aliases.get(node.name), Call):
                 self.origins.update(dict.fromkeys(range(span.start, span.stop), node))
 
-    def fold(self, match: Match) -> Refit:
+    def fold(self, match: Match) -> FoldedTensors:
         layer, first, last = (
             self.origins[n.index] for n in (match.node, match.norm[0], match.norm[-1])
         )
         if layer is first:
             raise Unfoldable("it is inside the layer's own module; fold the exported model")
-        tensors = refit(match)
+        tensors = folded_tensors(match)
         rest = remainder(match, self._call(match.norm[0])) if last.op == "call_module" else None
         if layer.op == "call_module":
-            self._refit_module(layer, match, tensors)
+            self._fold_into_module(layer, match, tensors)
         else:
-            self._refit_function(layer, match, tensors)
+            self._fold_into_function(layer, match, tensors)
         if rest is None or isinstance(rest, nn.Identity):
             self._bypass(first, last)
         else:
@@ -60,7 +69,7 @@ class Folder:
         target = self.origins[node.index].target
         return next(call for call in self.tape.enclosing(node) if call.path == target)
 
-    def _refit_module(self, node: fx.Node, match: Match, tensors: Refit) -> None:
+    def _fold_into_module(self, node: fx.Node, match: Match, tensors: FoldedTensors) -> None:
         path = str(node.target)
         module = self.model.get_submodule(path)
         if holds_plainly(module, match):
@@ -70,7 +79,7 @@ class Folder:
         self.readers[path].remove(node)
         node.target = self._store(path, module, replace=not self.readers[path])
 
-    def _refit_function(self, node: fx.Node, match: Match, tensors: Refit) -> None:
+    def _fold_into_function(self, node: fx.Node, match: Match, tensors: FoldedTensors) -> None:
         old, name = node.all_input_nodes, ops.raw_name(node.target)
         if name in ("addmm", "mm"):
             node.target, node.args = torch.ops.aten.linear.default, (node.args[-2],)
@@ -98,18 +107,13 @@ class Folder:
 
     def _store(self, path: str, value: Any, replace: bool = False) -> str:
         """Put a module or a parameter at `path`, or at a free path like it."""
-        owner: nn.Module = self.model
-        *parents, name = path.split(".")
-        for part in parents:
-            if not hasattr(owner, part):
-                owner.add_module(part, nn.Module())
-            owner = getattr(owner, part)
+        owner, name = owner_of(self.model, path)
         while hasattr(owner, name) and not replace:
             name += "_folded"
         if hasattr(owner, name):
             delattr(owner, name)
         setattr(owner, name, value)
-        return ".".join([*parents, name])
+        return ".".join([*path.split(".")[:-1], name])
 
     def _bypass(self, first: fx.Node, last: fx.Node) -> None:
         source = next(node for node in first.all_input_nodes if self._is_activation(node))

@@ -1,0 +1,1 @@
+"""Measures models and modules against their source."""

@@ -1,0 +1,1 @@
+"""Puts edited layers and grids back into their model."""

@@ -1,0 +1,169 @@
+"""Plans the changes to a model's tensors that make one of its layers compute what a block does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..errors import ExtractionError, quoted
+from ..graph.interpreter import evaluate
+from ..graph.node import Node
+from ..matching import chain
+from ..matching.layers import Match, constants_of, consumers
+from ..modules.block import Block, foldable_steps
+from ..modules.build import build_block
+from ..quantizers.grid import with_integers
+from .invert import Edits, invert
+
+
+def plan(match: Match, block: Block) -> Edits:
+    """Nothing when the layer already computes it. An error when no stored values would."""
+    source = build_block(match, "frozen")
+    _check(source, block)
+    weight, shift, gain = _wanted(source, block)
+    edits = _weight_edits(match, source, weight)
+    return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
+
+
+def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
+    """Each edited tensor, with each call outside the layer that uses it."""
+    for constant in edits:
+        for user in consumers(match.tape, constant):
+            if user is not match.node and user not in match.chain:
+                yield constant, user
+
+
+def _check(source: Block, block: Block) -> None:
+    name = source.layer.name
+    ours, theirs = ((b.layer.kind, b.weight.shape, b.geometry) for b in (source, block))
+    if ours != theirs:
+        raise ExtractionError(f"The block for {name!r} has another shape or kind than that layer.")
+    if not all(tensor.isfinite().all() for tensor in block.state_dict().values()):
+        raise ExtractionError(f"The block for {name!r} holds NaN or infinity.")
+    if not source.foldable and block.batchnorm is not None and source.batchnorm is not None:
+        pairs = zip(source.batchnorm.coefficients(), block.batchnorm.coefficients(), strict=True)
+        if not all(torch.allclose(old, new.to(old.device)) for old, new in pairs):
+            raise ExtractionError(f"The batch norm of {name!r} was edited. Edit only its layer.")
+
+
+def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The source's new weight, any change to each channel's output, and each channel's gain."""
+    name = source.layer.name
+    gain, shift = foldable_steps(source)
+    device = gain.device
+    steps = foldable_steps(block).to(device)
+    # The steps that the block left out still follow it in the source.
+    if source.affine is not None and block.affine is None and block.folded_gain is None:
+        steps = steps.then(source.affine.coefficients())
+    if source.batchnorm is not None and source.foldable and not block.holds_norm:
+        steps = steps.then(source.batchnorm.coefficients())
+    new_gain, new_shift = steps
+    if (
+        block.folded_gain is None
+    ):  # An edit to a channel that both multiply by zero is kept as it is.
+        muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
+        gain, new_gain = gain + muted, new_gain + muted
+    weight = block.weight.detach().to(device).double() * source.op.spread(new_gain)
+    dead = source.op.spread(gain == 0)
+    if (dead & (weight != 0)).any():
+        raise ExtractionError(
+            f"The batch norm of {name!r} multiplies a channel by zero, so no weight can have an "
+            "effect there. Keep that channel's folded weights at zero."
+        )
+    weight = torch.where(dead, source.weight, weight / source.op.spread(gain)).to(
+        source.weight.dtype
+    )
+    terms = [
+        0 * gain if b.bias is None else b.bias.detach().to(device) * g
+        for b, g in ((source, gain), (block, new_gain))
+    ]
+    change = terms[1] + new_shift - terms[0] - shift
+    sizes = [*terms, shift, *_cancelling(source)]
+    noise = 2 * torch.finfo(weight.dtype).eps * sum(size.abs() for size in sizes)
+    return weight, change if (change.abs() > noise).any() else None, gain
+
+
+def _cancelling(source: Block) -> Iterator[Tensor]:
+    """The terms of the source's shift. Its rounding error follows them, however small their sum."""
+    norm = source.batchnorm if source.foldable else None
+    if norm is not None and norm.bias is not None:
+        yield norm.bias
+    if source.affine is not None:
+        yield source.affine.bias * (1 if norm is None else norm.coefficients().gain)
+
+
+def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
+    if _close(actual, wanted):
+        return True
+    grid = source.layer.grid
+    first, second = (grid and with_integers(grid, weight) for weight in (actual, wanted))
+    return bool(first and second and torch.equal(first.integers(), second.integers()))
+
+
+def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
+    if _same_weight(source, source.weight, weight):
+        return {}
+    if source.layer.grid and not with_integers(source.layer.grid, weight):
+        raise ExtractionError(
+            f"The weight of {match.name!r} is off its quantizer's grid, so the model would compute "
+            "something else. Round it first, on a block that is not folded: "
+            "block.weight.copy_(block.layer.grid.snap(block.weight))."
+        )
+    edits = invert(match.weight, weight)
+    if not _are_named(edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
+        stored = quoted(constant.name for constant in constants_of(match.weight)[:3])
+        raise ExtractionError(
+            f"The weight of {match.name!r} is computed from {stored or 'no stored tensor'}, in a "
+            "way that cannot give these values. Keep pruned weights at zero, turn observers off, "
+            "or remove the parametrization."
+        )
+    return edits
+
+
+def _shift_edits(match: Match, source: Block, change: Tensor, gain: Tensor) -> Edits:
+    found: list[Edits] = []
+    for node, effect in _offsets(match, source, gain):
+        old = evaluate(node)
+        if old.numel() == change.numel() and not ((effect == 0) & (change != 0)).any():
+            new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
+            edits = invert(node, new)
+            if (
+                _are_named(edits)
+                and _close(evaluate(node, edits), new)
+                and not edits.keys() & constants_of(match.weight)
+            ):
+                found.append(edits)
+    if not found:
+        raise ExtractionError(
+            f"{match.name!r} has no bias or batch norm that can take a shift, and adding one would "
+            "change the model's state_dict. Build the model with bias=True there."
+        )
+    return next((edits for edits in found if not any(sharers(match, edits))), found[0])
+
+
+def _offsets(match: Match, source: Block, gain: Tensor) -> Iterator[tuple[Node, Tensor]]:
+    """The constants that are added to the channels, each with its effect on the output."""
+    if match.node.kwargs["bias"] is not None:
+        yield match.node.kwargs["bias"], gain
+    steps = match.chain if source.foldable else match.steps
+    for position, step in enumerate(steps):
+        if chain.is_batch_norm(step) and source.batchnorm is not None:
+            if step.kwargs["bias"] is not None:
+                yield step.kwargs["bias"], torch.ones_like(gain)
+            yield step.kwargs["running_mean"], -source.batchnorm.coefficients().gain
+        elif step.kind in ("add", "sub") and isinstance(operand := chain.operand(step), Node):
+            before = chain.coefficients(steps[:position], match.op).gain.to(gain.device)
+            yield operand, (gain / before).nan_to_num() * (1 if step.kind == "add" else -1)
+
+
+def _close(actual: Tensor, wanted: Tensor) -> bool:
+    """To within the rounding of folding and unfolding."""
+    eps = torch.finfo(wanted.dtype).eps
+    return torch.allclose(actual, wanted, eps, min(4 * eps, 1e-6) * float(wanted.abs().max()))
+
+
+def _are_named(edits: Edits) -> bool:
+    """Whether the tensors are attributes of modules. Others have a node's name."""
+    return bool(edits) and not any("/constant/" in constant.name for constant in edits)

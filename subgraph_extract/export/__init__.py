@@ -1,0 +1,1 @@
+"""Writes modules and models in standard formats."""

@@ -1,0 +1,1 @@
+"""Grids, and how each toolkit computes and stores a quantizer."""

@@ -1,0 +1,72 @@
+"""The forms that `data` may take."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from ..errors import ExtractionError
+from .inputs import as_arguments
+from .models import device_of, unwrap
+from .trees import tensors_in
+
+Transform = Callable[[Any], Any] | None
+
+_LABELLED = (
+    "Batch {number} has {count} items, which {why}. If it is (image, label), pass "
+    "transform=lambda batch: batch[0]. If all are inputs of the model, pass transform=tuple."
+)
+
+
+def batches(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
+    """Each batch as example inputs for `model`, checked. There is at least one."""
+    if hasattr(data, "get_inference_data"):  # An nncf.Dataset.
+        data = data.get_inference_data()
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if isinstance(data, Tensor | Mapping | str) or not iterable:
+        raise ExtractionError(
+            f"data must be an iterable of batches, not a {type(data).__name__}. "
+            "For one batch, pass [batch]."
+        )
+    return _checked(model, data, transform)
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    return tensors_in(as_arguments(batch))
+
+
+def inputs_for(model: nn.Module, batch: Any) -> list[Tensor]:
+    """The batch's tensors on the model's device, in the order of its tape's inputs."""
+    if isinstance(batch, Mapping) and isinstance(graph := unwrap(model), fx.GraphModule):
+        batch = inspect.signature(graph.forward).bind(**batch).arguments
+    return [x.to(device_of(model)) for x in tensors_of(batch)]
+
+
+def _checked(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
+    number = -1
+    for number, item in enumerate(data):
+        batch = item if transform is None else transform(item)
+        if isinstance(batch, list | tuple) and len(batch) > 1:
+            if isinstance(batch, list) or not _takes(model, batch):
+                why = "come as a list" if isinstance(batch, list) else "the model does not take"
+                raise ExtractionError(_LABELLED.format(number=number, count=len(batch), why=why))
+        elif isinstance(batch, list):  # What a DataLoader makes of a TensorDataset.
+            batch = tuple(batch)
+        first, *others = tensors_of(batch)
+        # An attention mask may hold infinities.
+        if not first.isfinite().all() or any(x.isnan().any() for x in others):
+            raise ExtractionError(f"Batch {number} holds NaN or infinity. Remove or repair it.")
+        yield batch
+    if number < 0:
+        raise ExtractionError("data is empty. Pass at least one batch; a generator is good once.")
+
+
+def _takes(model: nn.Module, batch: Any) -> bool:
+    try:
+        inspect.signature(unwrap(model).forward).bind(*batch)
+    except TypeError:
+        return False
+    return True
