@@ -10,7 +10,7 @@ from torch import nn
 import subgraph_extract as se
 from subgraph_extract.modules.block import folded
 from subgraph_extract.speed import kernels
-from subgraph_extract.speed.timing import peak_bytes
+from subgraph_extract.speed.timing import Timing, peak_bytes
 
 from .cases import CASES
 from .helpers import Small, close, images, nncf_quantized, randomised
@@ -29,11 +29,13 @@ def test_every_case_agrees_at_other_shapes(case, device):
         assert fast.backend == fast.acceleration_report.summary["backend"]
         first = fast(entering.to(device))
         fast(2 * entering.to(device))
-        close(
-            first.cpu(),
-            leaving,
-            4e-2 if case.name == "bfloat16" else 1e-4 if device.type == "cpu" else 1e-2,
-        )
+        limit = 4e-2 if case.name == "bfloat16" else 1e-2 if device.type == "cuda" else 1e-4
+        close(first.cpu(), leaving, limit)
+        other = torch.cat([x, x[..., :3]], -1)
+        if "linear" in case.name:
+            other = torch.atleast_2d(x).repeat_interleave(3, 0)
+        entering, leaving = next(se.capture(model, [other]))[name]
+        close(fast(entering.to(device)).cpu(), leaving, limit)
 
 
 LAYERS = {
@@ -97,7 +99,7 @@ def test_wrong_and_missing_candidates_are_dropped(monkeypatch):
     monkeypatch.setattr(
         kernels.ChannelsLast,
         "run",
-        lambda self, block, x: block._call(x, -block.weight, block.bias),
+        lambda self, block, x: block.op(x, -block.weight, block.bias),
     )
     monkeypatch.setattr(kernels.Prepacked, "run", lambda *_: torch.ops.mkldnn.no_such_call())
     block = se.extract_layers(Small(), images())["conv"]
@@ -105,9 +107,24 @@ def test_wrong_and_missing_candidates_are_dropped(monkeypatch):
     assert "dropped" in report["channels_last"]["note"] and "skipped" in report["prepacked"]["note"]
 
 
-def test_a_region():
-    model, x = Small(), images()
-    close(se.accelerate(se.extract_model(model, [""], [""], example_inputs=x), x)(x), model(x))
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_compiled_module_competes_and_agrees(whole, monkeypatch):
+    favour(monkeypatch, "compiled")
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh()), images()
+    source = model if whole else model[0]
+    module = se.extract_model(model, ["0"], ["1" if whole else "0"], example_inputs=x)
+    fast = se.accelerate(module, x, compile=True)
+    assert fast.backend == "compiled"
+    close(fast(x), source(x))
+
+
+def favour(monkeypatch, winner):
+    """Take the clock out of the race."""
+
+    def race(works, *_):
+        return {name: Timing(1.0 if name == winner else 2.0, 0.0) for name in works}
+
+    monkeypatch.setattr("subgraph_extract.speed.accelerate.race", race)
 
 
 def test_peak_bytes_counts_what_is_alive_at_once(device):

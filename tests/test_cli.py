@@ -90,7 +90,7 @@ def test_a_file_and_an_exported_program(run):
 
 
 def test_a_parity_failure_exits_with_1(run, monkeypatch):
-    monkeypatch.setattr(Block, "_finish", lambda self, y: y)
+    monkeypatch.setattr(Block, "after_layer", lambda self, y: y)
     assert run(f"verify {SMALL}", 1)["ok"] is False
 
 
