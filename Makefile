@@ -4,9 +4,9 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: test lint test-main test-nncf2 test-toolkits test-oldest demo
+.PHONY: test lint test-main test-second-device test-nncf2 test-random test-toolkits test-oldest demo
 
-test: lint test-main test-nncf2
+test: lint test-main test-second-device test-nncf2
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -15,6 +15,12 @@ lint: .venv/ready
 
 test-main: .venv/ready
 	$(call within,.venv) pytest -q -n 2 --dist loadfile
+
+test-second-device: .venv/ready
+	$(call within,.venv) pytest -q -n 2 --dist loadfile --second-device
+
+test-random: .venv/ready
+	$(call within,.venv) pytest -q tests/test_random_graphs.py --graphs 10000
 
 test-nncf2: .venv-nncf2/ready
 	$(call within,.venv-nncf2) pytest -q tests/nncf2

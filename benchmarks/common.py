@@ -29,6 +29,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def _device(name: str) -> torch.device:
+    if name == torch._C._get_privateuse1_backend_name():  # An accelerator from outside torch.
+        return torch.device(name, 0)
     try:
         return resolve_device(name)
     except se.ExtractionError as error:

@@ -16,7 +16,7 @@ import subgraph_extract as se
 from subgraph_extract.speed.kernels import channels_last
 from subgraph_extract.speed.profile import profile
 from subgraph_extract.speed.timing import race
-from subgraph_extract.support.contexts import exact_float32
+from subgraph_extract.support.state import Undo, assign, full_precision, grad_mode, under
 
 from . import common, models, peers
 
@@ -47,11 +47,14 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
             layers = dict(
                 list(layers.items())[1::18]
             )  # The type is emulated, and would take an hour.
-        with torch.no_grad(), exact_float32(precision):
-            reports[f"layers: {title}"], reports[f"latency: {title}"] = measure(
-                layers, theirs, dtype, args
-            )
+        setting = under(grad_mode(False), allow_tf32 if precision == "tf32" else full_precision)
+        found = setting(measure)(layers, theirs, dtype, args)
+        reports[f"layers: {title}"], reports[f"latency: {title}"] = found
     return reports
+
+
+def allow_tf32(undo: Undo) -> None:
+    assign(undo, torch.backends, "fp32_precision", "tf32")
 
 
 def measure(

@@ -13,7 +13,7 @@ import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
 from subgraph_extract.modules.build import BATCHNORM_MODES
-from subgraph_extract.support.contexts import exact_float32
+from subgraph_extract.support.state import measuring
 from subgraph_extract.support.tolerances import relative_error, tolerance
 
 from . import common, models, peers
@@ -69,7 +69,7 @@ def sources(quick: bool, download: bool, zoo: bool) -> Iterator[tuple[str, nn.Mo
         x = torch.randn(2, 3, 32, 32) if quick else torch.randn(2, 3, 224, 224)
         yield name, model, x
         if common.installed("nncf"):
-            yield f"{name}, NNCF int8", quantize(model, [x], "int8"), x
+            yield f"{name}, NNCF int8", quantize(model.cpu(), [x], "int8"), x
 
 
 def check(model: nn.Module, x: Tensor) -> se.Report:
@@ -80,14 +80,9 @@ def check(model: nn.Module, x: Tensor) -> se.Report:
                 "error"
             ]
     if common.installed("onnxruntime") and common.installed("onnxscript"):
-        with exact_float32():
-            found, blocks = (
-                next(se.capture(model, [x])),
-                se.extract_layers(model, x, batchnorm="folded"),
-            )
-        outputs = peers.in_onnxruntime(
-            [block.cpu() for block in blocks.values()], [found[name][0] for name in blocks]
-        )()
+        found = measuring(next)(se.capture(model, [x]))
+        blocks = se.extract_layers(model, x, batchnorm="folded")
+        outputs = peers.in_onnxruntime(list(blocks.values()), [found[name][0] for name in blocks])()
         for name, y in zip(blocks, outputs, strict=True):
             rows[name]["onnxruntime"] = relative_error(y, found[name][1].cpu())
     for row in rows.values():

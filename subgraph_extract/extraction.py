@@ -17,8 +17,8 @@ from .modules.block import Block
 from .modules.build import BATCHNORM_MODES, build_block, build_region
 from .released import stamped, upgraded
 from .report import Report
-from .support.contexts import without_gc
 from .support.models import as_module, is_a
+from .support.state import pause_gc, under
 
 if TYPE_CHECKING:
     import networkx
@@ -70,12 +70,12 @@ def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> 
     """Read a model once, as it computes in eval mode. Later changes to it do not show."""
     if isinstance(model, Graph):
         return model
-    program = program_of(model, example_inputs, nncf_graph)
+    program = program_of(model, example_inputs, nncf_graph, audited=True)
     _own_values(program.tape)
     return Graph(program)
 
 
-@without_gc()
+@under(pause_gc)
 def extract_layers(
     model: Any, example_inputs: Any = None, *, batchnorm: str = "frozen"
 ) -> dict[str, Block]:
@@ -100,7 +100,7 @@ def extract_model(
     """
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
     names = check_names("input_nodes", input_nodes), check_names("output_nodes", output_nodes)
-    program = program_of(model, example_inputs)
+    program = program_of(model, example_inputs, audited=True)
     starts, stops = ([program.names.resolve(name) for name in end] for end in names)
     inputs, outputs = cuts.ends(starts, stops)
     span = min(call.start for call in starts), max(call.stop for call in stops)
@@ -113,15 +113,17 @@ def extract_model(
     return build_region(cut, program.matches.values(), batchnorm)
 
 
-@without_gc()
-def program_of(model: Any, example_inputs: Any = None, nncf_graph: Any = None) -> Program:
+@under(pause_gc)
+def program_of(
+    model: Any, example_inputs: Any = None, nncf_graph: Any = None, audited: bool = False
+) -> Program:
     """A graph's program, or a new one that still shares its constants' memory with the model."""
     if isinstance(model, Graph | Program):
         return model._program if isinstance(model, Graph) else model
     if is_a(model, "GraphModelWrapper") and example_inputs is None and nncf_graph is None:
         nncf_graph = model.get_graph()
     module = as_module(model)
-    return Program.of(lower(module, example_inputs, nncf_graph), module)
+    return Program.of(lower(module, example_inputs, nncf_graph, audited), module)
 
 
 def source_of(model: Any) -> nn.Module:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from .errors import ExtractionError
 
@@ -24,5 +26,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
             scratch.replace(target)
     except OSError as error:
         raise ExtractionError(
-            f"Cannot write {str(target)!r}: {error.strerror}. Name a file in a writable folder."
+            f"Cannot write {str(target)!r}: {error.strerror}. "
+            "Name a file in a writable folder, on a disk with room."
         ) from error
+
+
+def write_whole(path: PathLike, serialize: Callable[[io.BytesIO], Any]) -> None:
+    """By way of memory, because torch's writers abort the process when the disk is full."""
+    serialize(content := io.BytesIO())
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.getbuffer())

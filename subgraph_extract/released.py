@@ -54,7 +54,10 @@ def _region(state: State) -> None:
 
 
 # By class: what else turns a state of version 0 into today's.
-RESHAPED: dict[str, Callable[[State], None]] = {"Region": _region}
+RESHAPED: dict[str, Callable[[State], None]] = {
+    "Region": _region,
+    "Tape": lambda state: state.update(disputed={}),
+}
 
 
 def stamped(state: State) -> State:

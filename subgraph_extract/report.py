@@ -32,6 +32,10 @@ class Report(Versioned):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def __bool__(self) -> bool:
+        """Of a check, whether it passed. Of any other report, whether it has rows."""
+        return bool(self.summary.get("ok", self.rows))
+
     def __getitem__(self, name: str) -> Row:
         for row in self.rows:
             if row["name"] == name:

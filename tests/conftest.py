@@ -6,6 +6,27 @@ os.environ.setdefault("NNCF_EXTENSION_LOAD_TIMEOUT", "900")
 import pytest
 import torch
 
+from . import second_device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--second-device", action="store_true", help="run on a stand-in for a GPU")
+    parser.addoption("--graphs", type=int, default=150, help="how many random graphs to try")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        names = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+        if metafunc.config.option.second_device:
+            names = [second_device.NAME]
+        metafunc.parametrize("device", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.second_device:
+        second_device.register()
+        items[:] = [item for item in items if "device" in item.fixturenames]
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -13,8 +34,6 @@ def seeded():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-    return torch.device(request.param)
+    return torch.empty(0, device=request.param).device

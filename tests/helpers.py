@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch import nn
 
+import subgraph_extract as se
+
 from .cases import _randomise
 
 
@@ -154,3 +156,7 @@ def unchanged(*models):
     now, *rest_now = state()
     assert rest_now == rest
     assert all(torch.equal(a, b) for a, b in zip(tensors, now, strict=True))
+
+
+def whole(model, inputs, **options):
+    return se.extract_model(model, [""], [""], example_inputs=inputs, **options)

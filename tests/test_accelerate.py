@@ -77,8 +77,9 @@ def test_each_kernel_holds_at_other_shapes_and_survives_copying(kernel, layer, d
     close(pickle.loads(pickle.dumps(fast))(x), model(x), limit)
     close(torch.export.export(fast, (x,)).module()(x), model(x), limit)
     close(copy.deepcopy(fast).double()(x.double()), copy.deepcopy(model).double()(x.double()))
-    fast.block.weight.mul_(2)
-    close(fast(x), fast.block(x), limit)
+    for tensor in (fast.block.weight, fast.block.weight.data, fast.block.bias.data):
+        tensor.mul_(2)
+        close(fast(x), fast.block(x), limit)
     fast(x.requires_grad_()).sum().backward()
     assert x.grad is not None
 

@@ -215,6 +215,8 @@ def worker(rank, folder):
     results = [se.calibrate(model, quantized, part).state_dict() for part in (data, data[rank::2])]
     with pytest.raises(se.ExtractionError, match="NaN"):
         se.calibrate(model, quantized, [data[rank], data[2] * (torch.nan if rank else 1)])
+    with pytest.raises((ZeroDivisionError, se.ExtractionError), match="division"):
+        se.calibrate(model, quantized, (x * (1 / (rank or n < 2)) for n, x in enumerate(data)))
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

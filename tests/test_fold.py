@@ -77,6 +77,10 @@ class Result:
     ("forward", "reason"),
     [
         (lambda m, x: m.bn(m.conv(x)) if x.mean() > 0 else m.conv(x), "branches"),
+        (
+            lambda m, x: m.bn(m.conv(x)) if m.conv.bias is not None or x else m.conv(x),
+            "another way",
+        ),
         (lambda m, x: m.bn(m.conv(x)) * m.bn.eps, "needs it"),
         (lambda m, x: m.bn(m.conv(x)) * m.bn.weight.sum(), "also used"),
         (lambda m, x: m.bn(m.conv(x)) + m.bn(x), "something else"),
@@ -87,6 +91,36 @@ def test_what_would_go_wrong_is_left_and_reported(forward, reason):
     model = Net(forward, conv=nn.Conv2d(3, 3, 1), bn=nn.BatchNorm2d(3))
     with pytest.warns(UserWarning, match=reason):
         assert norms(se.fold_batchnorm(model, images().abs()))
+
+
+def test_a_pair_that_an_outer_branch_takes_apart_is_left():
+    head = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+    model = Net(lambda m, x: m.head(x) if x.mean() > 0 else m.head[1](x), head=head)
+    close(se.fold_batchnorm(model, images() + 5)(x := images() - 5), model(x))
+
+
+def test_a_modules_own_train_is_called():
+    class Merging(nn.Identity):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), Merging()).train()
+    assert se.fold_batchnorm(model, images())[2].merged and not model[2].merged
+
+
+def test_the_number_of_runs_does_not_grow_with_the_norms_that_are_needed():
+    runs = []
+
+    def unit():
+        parts = {"conv": nn.Conv2d(3, 3, 1), "bn": nn.BatchNorm2d(3)}
+        return Net(lambda m, x: m.bn(m.conv(x)).tanh() / m.bn.num_features, **parts)
+
+    plain = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+    model = nn.Sequential(plain, *(unit() for _ in range(30)))
+    plain.register_forward_pre_hook(lambda *_: runs.append(1))
+    report = se.fold_batchnorm(model, images()).fold_report
+    assert [row["name"] for row in report if row["folded"]] == ["0.1"] and len(runs) < 8
 
 
 def test_shared_heads_tied_weights_and_two_batch_norms_in_a_row():

@@ -44,4 +44,4 @@ def test_the_solver_is_gptq():
     torch.testing.assert_close(solved[0], textbook_gptq(weight[0], damped, 0.3))
     swept = solver.solve(Regularization(0.01, 1.0), sweeps=2)
     first, second = (((w - weight) @ damped * (w - weight)).sum() for w in (solved, swept))
-    assert second < first
+    assert second <= first

@@ -11,8 +11,8 @@ from ..files import PathLike, replacing
 from ..graph.interpreter import Cursor
 from ..modules.block import folded
 from ..report import Report
-from ..support.contexts import exact_float32, forked_rng
 from ..support.data import Transform, batches
+from ..support.state import measuring
 from . import page
 from .pairing import LayerPair, ModelPair, TraceCache
 from .sqnr import SQNRMeter
@@ -28,6 +28,7 @@ class Comparison(Report):
             scratch.write_text(self.to_html(), encoding="utf-8")
 
 
+@measuring
 def compare(
     float_model: Any, quantized_model: Any, data: Any, *, transform: Transform = None
 ) -> Comparison:
@@ -40,15 +41,14 @@ def compare(
     reference, quantized = source_of(float_model), source_of(quantized_model)
     routes, output = TraceCache(reference, quantized), SQNRMeter()
     meters: dict[str, _Meter] = {}
-    with torch.no_grad(), exact_float32(), forked_rng():
-        for batch in batches(reference, data, transform):
-            twins = routes(batch)
-            cursors = twins.start(batch)
-            for name, pair in twins.pairs.items():
-                if name not in meters:
-                    meters[name] = _Meter(pair)
-                meters[name].add(twins, pair, *cursors)
-            output.add_all(twins.quantized.finish(cursors[1]), twins.reference.finish(cursors[0]))
+    for batch in batches(reference, data, transform):
+        twins = routes(batch)
+        cursors = twins.start(batch)
+        for name, pair in twins.pairs.items():
+            if name not in meters:
+                meters[name] = _Meter(pair)
+            meters[name].add(twins, pair, *cursors)
+        output.add_all(twins.quantized.finish(cursors[1]), twins.reference.finish(cursors[0]))
     rows = [
         {"name": name, "depth": depth, **meter.row()}
         for depth, (name, meter) in enumerate(meters.items())

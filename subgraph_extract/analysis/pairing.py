@@ -19,7 +19,7 @@ from ..matching.program import Program
 from ..modules.block import Block, folded
 from ..modules.build import build_block
 from ..support.data import inputs_for
-from ..support.inputs import as_arguments, specs_of
+from ..support.inputs import form_of
 from ..support.tolerances import relative_error, tolerance
 from ..support.trees import map_tensors
 from .replay import Replay
@@ -76,11 +76,11 @@ class TraceCache:
         self._by_form: dict[str, ModelPair] = {}
 
     def __call__(self, batch: Any) -> ModelPair:
-        form = repr(specs_of(as_arguments(batch)))
+        form = form_of(batch)
         if form in self._by_form:
             return self._by_form[form]
         graphs = [program_of(model, batch) for model in self.models]
-        numbers = repr(map_tensors(batch, lambda x: (x.dim(), x.dtype)))
+        numbers = form_of(map_tensors(batch, lambda x: (x.dim(), x.dtype)))
         key = numbers, *(_route(program.tape, form) for program in graphs)
         if key not in self.known:
             self.known[key] = ModelPair(*graphs)

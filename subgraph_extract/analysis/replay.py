@@ -47,7 +47,7 @@ class Replay:
 
     def finish(self, cursor: Cursor) -> list[Tensor]:
         self._advance(cursor, len(self.tape.nodes))
-        outputs = [cursor.values[node.index] for node in self.tape.outputs]
+        outputs = [cursor.values[node.index] for node in self.tape.outputs if node.depends]
         return [y for y in outputs if isinstance(y, Tensor) and y.is_floating_point()]
 
     def _advance(self, cursor: Cursor, stop: int) -> Any:

@@ -20,9 +20,9 @@ from ..graph.interpreter import Cursor
 from ..modules.block import Block
 from ..report import Report
 from ..support import ranks
-from ..support.contexts import exact_float32, forked_rng
 from ..support.data import Transform, batches, tensors_of
-from ..support.models import clone
+from ..support.models import clone, device_of
+from ..support.state import measuring
 from ..support.trees import map_tensors
 from .layer import LayerCalibrator
 from .store import Store
@@ -36,6 +36,7 @@ class _Batch(NamedTuple):
     """From its content, so that results do not depend on which rank gets it."""
 
 
+@measuring
 def calibrate(
     float_model: Any,
     quantized_model: Any,
@@ -55,13 +56,7 @@ def calibrate(
     for step in steps:
         check_choice("Each of steps", step, ("rounding", "bias"))
     reference, quantized = source_of(float_model), source_of(quantized_model)
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        exact_float32(),
-        forked_rng(),
-        Store(memory_budget) as store,
-    ):
+    with ranks.together(device_of(quantized)), Store(memory_budget) as store:
         run = _Run(TraceCache(reference, quantized), store)
         run.load(batches(reference, data, transform))
         names = tqdm(
@@ -112,28 +107,17 @@ class _Run:
 
     def load(self, data: Iterator[Any]) -> None:
         """Ranks that all start with the same batch have the same data, and divide it."""
-        problem, same = None, None
-        try:
-            for number, inputs in enumerate(data):
-                size, seed = _describe(inputs)
-                if same is None:
-                    same = len(set(ranks.gather(seed))) == 1
-                mine = not same or number % ranks.size() == ranks.rank()
-                if mine or not number:
-                    self.examples.setdefault(twins := self.routes(inputs), inputs)
-                if mine:
-                    self._admit(_Batch(str(number), twins, size, seed), inputs)
-        except ExtractionError as error:
-            problem = error
-        if same is None:
-            ranks.gather(None)
-        # Every rank must hear of a problem, or the others would wait for ever.
-        reports = ranks.gather(
-            (problem and str(problem), sum(batch.size for batch in self.batches))
-        )
-        if message := next((message for message, _ in reports if message), None):
-            raise problem or ExtractionError(f"On another rank: {message}")
-        self.samples = sum(count for _, count in reports)
+        same = None
+        for number, inputs in enumerate(data):
+            size, seed = _describe(inputs)
+            if same is None:
+                same = len(set(ranks.gather(seed))) == 1
+            mine = not same or number % ranks.size() == ranks.rank()
+            if mine or not number:
+                self.examples.setdefault(twins := self.routes(inputs), inputs)
+            if mine:
+                self._admit(_Batch(str(number), twins, size, seed), inputs)
+        self.samples = sum(ranks.gather(sum(batch.size for batch in self.batches)))
 
     def names(self) -> list[str]:
         pairs = {name: pair for twins in self.examples for name, pair in twins.pairs.items()}

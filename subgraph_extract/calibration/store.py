@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from ..errors import ExtractionError
+from ..files import write_whole
 from ..support.trees import tensors_in
 
 
@@ -33,11 +34,11 @@ class Store:
             self._free -= size
             return
         try:
-            torch.save(value, Path(self._folder.name, key))
-        except (OSError, RuntimeError) as error:
+            write_whole(Path(self._folder.name, key), lambda file: torch.save(value, file))
+        except ExtractionError as error:
             raise ExtractionError(
-                f"Activations do not fit in {tempfile.gettempdir()}: {error}. Point TMPDIR at a "
-                "larger disk, raise memory_budget, or pass less data."
+                f"Activations do not fit in {tempfile.gettempdir()}: {error.__cause__}. "
+                "Point TMPDIR at a larger disk, raise memory_budget, or pass less data."
             ) from error
 
     def take(self, key: str) -> Any:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..errors import ExtractionError
@@ -18,28 +20,53 @@ __all__ = ["main"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 on a parity failure and 2 on bad input."""
     try:
-        options = parse(argv)
-        os.environ.setdefault("NNCF_CI", "1")  # No telemetry.
-        os.environ.setdefault("NNCF_EXTENSION_LOAD_TIMEOUT", "900")
-        # Whatever NNCF or the model's code prints must not end up inside the report.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            warnings.showwarning = _show_warning
-            from .commands import run
-
-            report = run(options)
-        if report is not None:
-            print(report.to_json() if options.json else report, flush=True)
-        return 0 if report is None or report.summary.get("ok", True) else 1
+        return _main(argv)
+    except _Terminated:
+        return 128 + signal.SIGTERM
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ExtractionError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+
+
+def _main(argv: Sequence[str] | None) -> int:
+    options = parse(argv)
+    os.environ.setdefault("NNCF_CI", "1")  # No telemetry.
+    os.environ.setdefault("NNCF_EXTENSION_LOAD_TIMEOUT", "900")
+    # Whatever NNCF or the model's code prints must not end up inside the report.
+    with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings(), _unwinding_on_sigterm():
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.showwarning = _show_warning
+        from .commands import run
+
+        report = run(options)
+    if report is None:
+        return 0
+    try:
+        print(report.to_json() if options.json else report, flush=True)
+    except OSError:  # Or Python would try to write it again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+    return 0 if report.summary.get("ok", True) else 1
+
+
+class _Terminated(BaseException):
+    """SIGTERM as an exception, so that partial files are removed on the way out."""
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def terminate(*_: Any) -> None:
+        raise _Terminated
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield
 
 
 def _show_warning(message: Any, *details: Any, **more: Any) -> None:

@@ -46,10 +46,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(argv)
     options.sections = {}
     if options.config is not None:
-        config, command = read_config(options.config), commands[options.command]
+        command = commands[options.command]
         known = {a.dest: a for each in commands.values() for a in each._actions}
         known = {key: action for key, action in known.items() if key not in ("help", "config")}
-        defaults = {}
+        textual = [key for key, a in known.items() if a.nargs != 0 and a.type in (None, Path)]
+        config, defaults = read_config(options.config, textual), {}
         for key, value in config.items():
             if key in SECTIONS:
                 options.sections[key] = value
@@ -98,6 +99,8 @@ def _converted(action: argparse.Action, value: Any) -> Any:
         items = value if several and isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items) and action.type is not shape:
             raise argparse.ArgumentTypeError("it must be a plain value")
+        if any(isinstance(item, float) for item in items) and action.type in (None, Path):
+            raise argparse.ArgumentTypeError("a name that looks like a number needs quotes")
         items = [(action.type or str)(str(item)) for item in items]  # type: ignore[operator]
         if action.choices and any(item not in action.choices for item in items):
             raise argparse.ArgumentTypeError(f"choose from {', '.join(action.choices)}")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import pickle
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted, suggest
-from ..files import replacing
+from ..files import write_whole
 from ..support.models import plain_path
 from .quantize import wrappable
+from .tensor_files import CONFIG_KEYS, read_tensors
 
 FORMAT_VERSION = 1
 _PREFERRED = ("state_dict", "model", "model_state_dict", "ema", "state_dict_ema", "model_ema")
-_CONFIG_KEYS = ("nncf_config", "compression_config")
 
 
 class Checkpoint(NamedTuple):
@@ -29,39 +30,12 @@ class Checkpoint(NamedTuple):
     nncf_config: Any
 
 
-def read_tensors(path: Path, allow_pickle: bool = False) -> Any:
-    """The content of a safetensors or `torch.save` file, on the CPU."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(9)
-        if head[8:] == b"{":
-            with safetensors.safe_open(path, "pt") as tensors:
-                notes = tensors.metadata() or {}
-            config = {key: json.loads(notes[key]) for key in _CONFIG_KEYS if key in notes}
-            state = safetensors.torch.load_file(path)
-            return (
-                {"state_dict": state, "version": int(notes.get("version", 1)), **config}
-                if config
-                else state
-            )
-        return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise ExtractionError(
-                f"{path} holds pickled objects, and loading them runs code. If you trust the "
-                "file, pass --allow-pickle."
-            ) from error
-        why = error.strerror if isinstance(error, OSError) and error.errno != 22 else None
-        why = why or (str(error) if isinstance(error, ImportError | AttributeError) else None)
-        raise ExtractionError(
-            f"Cannot read {path}: {why or 'it is truncated, or not a file of tensors'}."
-        ) from error
-
-
 def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoint:
     content = read_tensors(path, allow_pickle)
     entries = dict(content) if isinstance(content, Mapping) else {}
-    config = next((entries[name] for name in _CONFIG_KEYS if name in entries), None)
+    configs = [entries[name] for name in CONFIG_KEYS if name in entries]
+    configs += [x for x in entries.values() if isinstance(x, Mapping) and "compression_state" in x]
+    config = configs[0] if configs else None
     if config is not None and isinstance(v := entries.get("version"), int) and v > FORMAT_VERSION:
         raise ExtractionError(
             f"{path} has format version {v}. Upgrade subgraph-extract to read it."
@@ -95,12 +69,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
                 f"NNCF cannot apply the config in {checkpoint.path}: {error!r}"
             ) from error
     own = model.state_dict()
-    names = {plain_path(name): name for name in own}
-    state = {
-        name if name in own else names.get(plain_path(name), name): value
-        for name, value in checkpoint.state.items()
-    }
-    state = {name: value for name, value in state.items() if name in own or name != "n_averaged"}
+    state = _under_own_names(checkpoint.state, own)
     # Old files have no batch counters, and safetensors keeps one name of a tied tensor.
     loaded = {own[name].data_ptr() for name in state if isinstance(own.get(name), Tensor)}
     for name in own.keys() - state.keys():
@@ -124,22 +93,40 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
     raise ExtractionError(f"{checkpoint.path} does not fit the model.{details}")
 
 
+def _under_own_names(state: Mapping[str, Any], own: dict[str, Any]) -> Any:
+    """Without wrappers' parts, or a prefix that all the keys have. Modules' versions are kept."""
+    names = {plain_path(name): name for name in own}
+    given = {key: plain_path(key) for key in state if key in own or key != "n_averaged"}
+    columns = zip(*(path.split(".")[:-1] for path in given.values()), strict=False)
+    shared = [parts[0] for parts in itertools.takewhile(lambda x: len(set(x)) == 1, columns)]
+    prefixes = ["".join(f"{part}." for part in shared[:count]) for count in range(len(shared) + 1)]
+    prefix = max(prefixes, key=lambda p: sum(x.removeprefix(p) in names for x in given.values()))
+    result: Any = OrderedDict()
+    for key, path in given.items():
+        name = key if key in own and not prefix else names.get(path.removeprefix(prefix), key)
+        result[name] = state[key]
+    result._metadata = dict(getattr(own, "_metadata", {}))
+    for path, facts in getattr(state, "_metadata", {}).items():
+        result._metadata[f"{plain_path(path)}.".removeprefix(prefix).rstrip(".")] = facts
+    return result
+
+
 def write_checkpoint(model: nn.Module, path: Path) -> None:
     from nncf.torch import get_config
 
     state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     config = json.dumps(get_config(model))
-    with replacing(path) as scratch:
-        if path.suffix == ".safetensors":
-            notes = {"version": str(FORMAT_VERSION), "nncf_config": config}
-            safetensors.torch.save_file(
-                {k: v.contiguous().clone() for k, v in state.items()}, scratch, notes
-            )
-        else:
-            torch.save(
-                {"version": FORMAT_VERSION, "state_dict": state, "nncf_config": json.loads(config)},
-                scratch,
-            )
+    if path.suffix == ".safetensors":
+        notes = {"version": str(FORMAT_VERSION), "nncf_config": config}
+        tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
+        write_whole(path, lambda file: file.write(safetensors.torch.save(tensors, notes)))
+    else:
+        content = {
+            "version": FORMAT_VERSION,
+            "state_dict": state,
+            "nncf_config": json.loads(config),
+        }
+        write_whole(path, lambda file: torch.save(content, file))
 
 
 def _as_state(value: Any) -> Mapping[str, Any] | None:

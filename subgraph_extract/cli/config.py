@@ -8,7 +8,7 @@ import inspect
 import json
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from ..errors import ExtractionError, suggest
 
 SECTIONS = ("model", "dataset", "dataloader")
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 10_000, 32
+_GUESSED_TYPES = (":int", ":float", ":bool", ":timestamp")
+_TEXTUAL_ARGUMENT = re.compile(r"type|root|path|name|\w+_(root|path|dir|folder|file|name)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,14 +41,15 @@ _Loader.add_implicit_resolver(
 )
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, textual: Collection[str]) -> dict[str, Any]:
+    """The values of the `textual` keys are names or paths, however much they look like numbers."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
         text = raw.decode(json.detect_encoding(raw))
-        config = json.loads(text) if path.suffix.lower() == ".json" else _load_yaml(text)
+        config = json.loads(text) if path.suffix.lower() == ".json" else _load_yaml(text, textual)
         _check_size(
             config,
             lambda x: [*x.values()] if isinstance(x, dict) else x if isinstance(x, list) else [],
@@ -60,7 +63,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return {str(key).replace("-", "_"): value for key, value in config.items()}
 
 
-def _load_yaml(text: str) -> Any:
+def _load_yaml(text: str, textual: Collection[str]) -> Any:
     """Aliases can make a short file stand for a huge one, so its size is checked unbuilt."""
 
     def parts(node: Any) -> list[Any]:
@@ -71,7 +74,26 @@ def _load_yaml(text: str) -> Any:
     loader = _Loader(text)
     root = loader.get_single_node()
     _check_size(root, parts)
+    _keep_text(root, lambda key: key.replace("-", "_") in textual)
     return root and loader.construct_document(root)
+
+
+def _keep_text(node: Any, is_textual: Callable[[str], Any]) -> None:
+    def as_text(value: Any) -> Any:
+        if isinstance(value, yaml.SequenceNode):
+            return yaml.SequenceNode(value.tag, [as_text(item) for item in value.value])
+        if isinstance(value, yaml.ScalarNode) and value.tag.endswith(_GUESSED_TYPES):
+            return yaml.ScalarNode("tag:yaml.org,2002:str", value.value)
+        return value
+
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _keep_text(item, _TEXTUAL_ARGUMENT.fullmatch)
+    elif isinstance(node, yaml.MappingNode):
+        for position, (key, value) in enumerate(node.value):
+            _keep_text(value, is_textual if key.value == "<<" else _TEXTUAL_ARGUMENT.fullmatch)
+            if is_textual(str(key.value)):
+                node.value[position] = key, as_text(value)
 
 
 def _check_size(root: Any, parts: Callable[[Any], list[Any]]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from ..errors import ExtractionError, quoted
 from ..support import ranks
 from ..support.trees import map_tensors
-from .checkpoints import read_tensors
 from .config import construct, locate, split
-from .images import MEAN, STD, ImageFolder
+from .images import MEAN, STD, ImageFolder, normalised
+from .models import image_channels, preprocessing
+from .tensor_files import read_tensors
 
 _SAMPLES, _BATCH = 128, 8
 _INPUT_KEYS = ("inputs", "input", "images", "x", "data")
@@ -91,18 +93,33 @@ def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ..
             else ("tensors", {"path": options.data})
         )
     if kind == "images":
-        facts = getattr(model, "pretrained_cfg", {})
-        arguments = {"mean": facts.get("mean", MEAN), "std": facts.get("std", STD), **arguments}
+        arguments = preprocessing(model) | arguments
         if shape is None and "shape" not in arguments:
             raise ExtractionError(
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
             )
         arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
         return construct(kind, ImageFolder, arguments)
-    return construct(kind, _tensors if kind == "tensors" else locate(kind), arguments)
+    if kind == "tensors":
+        return TensorDataset(_as_input(construct(kind, _tensors, arguments), model, shape))
+    return construct(kind, locate(kind), arguments)
 
 
-def _tensors(path: str | Path) -> TensorDataset:
+def _as_input(samples: Tensor, model: nn.Module, shape: tuple[int, ...] | None) -> Tensor:
+    """Images with their channels last, or in bytes, become what the model takes."""
+    channels = shape[1] if shape and len(shape) == 4 else image_channels(model)
+    if channels and samples.dim() == 4:
+        if samples.shape[1] != channels and samples.shape[3] == channels:
+            print("The data has its channels last, and is transposed.", file=sys.stderr)
+            samples = samples.permute(0, 3, 1, 2).contiguous()
+        if samples.dtype == torch.uint8:
+            print("The data is in bytes, and is normalised as images are.", file=sys.stderr)
+            facts = preprocessing(model)
+            return normalised(samples, facts.get("mean", MEAN), facts.get("std", STD))
+    return samples.float() if samples.is_floating_point() else samples
+
+
+def _tensors(path: str | Path) -> Tensor:
     """Samples along the first axis of a tensor, or of each tensor in a list."""
     path = Path(path)
     content = np.load(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
@@ -118,5 +135,4 @@ def _tensors(path: str | Path) -> TensorDataset:
     if not parts or not all(isinstance(part, Tensor) and part.dim() for part in parts):
         raise ExtractionError(f"{path} must hold a tensor with samples along its first axis.")
     labelled = len(parts) == 2 and parts[0].shape[1:] != parts[1].shape[1:]
-    samples = parts[0] if labelled or len(parts) == 1 else torch.cat(parts)
-    return TensorDataset(samples.float() if samples.is_floating_point() else samples)
+    return parts[0] if labelled or len(parts) == 1 else torch.cat(parts)

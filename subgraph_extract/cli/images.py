@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +11,19 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from ..errors import ExtractionError
+from ..errors import ExtractionError, check_choice
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_PIXELS = 2**26
+_FILTERS = {each.name.lower(): each for each in Image.Resampling}
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 
 
 class ImageFolder(torch.utils.data.Dataset[Tensor]):
-    """The images at any depth, by path. Each is scaled to cover `shape`, and centre-cropped."""
+    """The images at any depth, by path. Each is scaled to cover `shape`, and centre-cropped.
+
+    With `crop_pct`, as timm has it, the crop is that share of the scaled image's side.
+    """
 
     def __init__(
         self,
@@ -27,6 +31,9 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
         shape: Sequence[int] = (3, 224, 224),
         mean: Sequence[float] = MEAN,
         std: Sequence[float] = STD,
+        crop_pct: float | None = None,
+        crop_mode: str = "center",
+        interpolation: str = "bicubic",
     ) -> None:
         if len(shape) != 3 or shape[0] not in (1, 3):
             raise ExtractionError(
@@ -35,9 +42,12 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             )
         if shape[1] * shape[2] > MAX_PIXELS:
             raise ExtractionError(f"The shape {shape} is past the limit of {MAX_PIXELS:,} pixels.")
-        self.shape = tuple(shape)
-        self.mean, self.std = (_per_channel(values, shape[0]) for values in (mean, std))
-        self.paths = sorted(path for path in Path(root).rglob("*") if _is_image(path, Path(root)))
+        if crop_pct is not None and not 0.1 <= crop_pct <= 2:
+            raise ExtractionError(f"crop_pct must be from 0.1 to 2, not {crop_pct}.")
+        check_choice("interpolation", interpolation, tuple(_FILTERS))
+        self.shape, self.mean, self.std = tuple(shape), mean, std
+        self.crop_pct, self.crop_mode, self.filter = crop_pct, crop_mode, _FILTERS[interpolation]
+        self.paths = sorted(_images_in(Path(root)))
         if not self.paths:
             raise ExtractionError(
                 f"No images in {str(root)!r}. Name a folder with JPEG or PNG files."
@@ -52,30 +62,59 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
                 if file.width * file.height > MAX_PIXELS:
                     raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-                image = _eight_bit(ImageOps.exif_transpose(file)).convert(
-                    "RGB" if channels == 3 else "L"
-                )
+                upright = _eight_bit(ImageOps.exif_transpose(file), file.format)
+                image = self._cropped(upright.convert("RGB" if channels == 3 else "L"))
         except Exception as error:
             raise ExtractionError(
                 f"Cannot read the image {str(path)!r}: {error}. Remove or replace it."
             ) from error
-        pixels = np.array(ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC))
-        x = torch.from_numpy(pixels).view(height, width, channels).permute(2, 0, 1) / 255
-        return ((x - self.mean) / self.std).contiguous()
+        pixels = torch.from_numpy(np.array(image)).view(height, width, channels)
+        return normalised(pixels.permute(2, 0, 1), self.mean, self.std)
+
+    def _cropped(self, image: Image.Image) -> Image.Image:
+        _, height, width = self.shape
+        if self.crop_pct is None:
+            return ImageOps.fit(image, (width, height), self.filter)
+        size = [int(side / self.crop_pct + 1e-9) for side in (width, height)]
+        if self.crop_mode != "squash":
+            zoom = max(size[0] / image.width, size[1] / image.height)
+            size = [int(side * zoom + 1e-9) for side in image.size]
+        if size[0] * size[1] > MAX_PIXELS:
+            raise ValueError("it is too long and narrow")
+        left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+        scaled = image.resize((size[0], size[1]), self.filter)
+        return scaled.crop((left, top, left + width, top + height))
 
 
-def _is_image(path: Path, root: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(root).parts)
-    return path.suffix.lower() in _SUFFIXES and not hidden and path.is_file()
+def normalised(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Of bytes. If the statistics are for another number of channels, their mean is used."""
+
+    def per_channel(values: Sequence[float]) -> Tensor:
+        tensor = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
+        return tensor if len(tensor) == pixels.shape[-3] else tensor.mean()
+
+    return ((pixels / 255 - per_channel(mean)) / per_channel(std)).contiguous()
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit greys to white."""
-    if not image.mode.startswith("I"):
+def _images_in(folder: Path, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, but not round in a circle."""
+    if not folder.is_dir() or folder.resolve() in outer:
+        return
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if path.suffix.lower() in _SUFFIXES and path.is_file():
+            yield path
+        yield from _images_in(path, (*outer, folder.resolve()))
+
+
+def _eight_bit(image: Image.Image, file_format: str | None) -> Image.Image:
+    """Pillow's own conversion clips deeper greys, which makes them white or black."""
+    if not image.mode.startswith(("I", "F")):
         return image
-    return Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-
-
-def _per_channel(values: Sequence[float], channels: int) -> Tensor:
-    tensor = torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
-    return tensor if len(tensor) == channels else tensor.mean()
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+    if image.mode == "I" and file_format == "TIFF":
+        raise ValueError("32-bit integers do not say which value is white; save 8 or 16 bits")
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ValueError(f"its values are not all from 0 to {white}, so its white is unknown")
+    return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -31,7 +31,7 @@ class Job:
     @cached_property
     def model(self) -> nn.Module:
         """As it was saved: quantized, if its checkpoint is."""
-        model = build_model(self.options)
+        model = build_model(self.options, self.device)
         return (restore(model, self._checkpoint) if self._checkpoint else model).to(self.device)
 
     @cached_property
@@ -71,7 +71,7 @@ class Job:
         if path is None:
             return self.model, self.subject
         if path.suffix.lower() == ".pt2":
-            return self.model, load_program(path).to(self.device)
+            return self.model, load_program(path, self.device)
         checkpoint = read_checkpoint(path, None, self.options.allow_pickle)
         return self.model, restore(clone(self.model), checkpoint).to(self.device)
 

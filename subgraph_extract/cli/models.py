@@ -12,17 +12,18 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export.passes import move_to_device_pass
 
 from ..errors import ExtractionError, suggest
 from ..frontends.fx_graph import stored_inputs
 from ..support.inputs import Spec
-from ..support.models import as_module
+from ..support.models import as_module, is_a
 from .config import construct, locate, split
 
 _ZOOS = ("timm", "torchvision")
 
 
-def build_model(options: argparse.Namespace) -> nn.Module:
+def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
     """Without its checkpoint. Random weights are the same on every run."""
     name, arguments = split("model", options.sections.get("model", options.model))
     if options.model not in (None, name):  # The config's arguments are for another model.
@@ -35,7 +36,7 @@ def build_model(options: argparse.Namespace) -> nn.Module:
             "--pretrained is for timm: and torchvision: models. Use --checkpoint."
         )
     if name.lower().endswith(".pt2"):
-        return load_program(Path(name))
+        return load_program(Path(name), device)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         factory = _zoo_factory(zoo, architecture, pretrained) if zoo in _ZOOS else locate(name)
@@ -50,14 +51,15 @@ def build_model(options: argparse.Namespace) -> nn.Module:
     return module if isinstance(module, fx.GraphModule) else module.eval()
 
 
-def load_program(path: Path) -> nn.Module:
+def load_program(path: Path, device: torch.device) -> nn.Module:
     if not path.is_file() or not zipfile.is_zipfile(path):
         raise ExtractionError(f"{path} is missing, truncated, or not from torch.export.save.")
     import torch.ao.quantization.fx._decomposed  # Defines the operators of converted PT2E models.
 
     try:
         with path.open("rb") as file:
-            return torch.export.load(file).module()
+            program = torch.export.load(file)
+        return move_to_device_pass(program, device).module()
     except Exception as error:
         raise ExtractionError(f"Cannot load {path} as an exported program: {error}") from error
 
@@ -69,10 +71,25 @@ def known_inputs(model: nn.Module) -> list[Any] | None:
     size = getattr(model, "pretrained_cfg", {}).get("input_size")
     if size is None:
         return None
-    first = next((m for m in model.modules() if isinstance(m, nn.Conv2d)), None)
     fixed = getattr(getattr(model, "patch_embed", None), "img_size", None)
-    shape = 1, first.in_channels if first else size[0], *(fixed or size[1:])
+    shape = 1, image_channels(model) or size[0], *(fixed or size[1:])
     return [Spec(shape, torch.float32)]
+
+
+def image_channels(model: nn.Module) -> int | None:
+    """`None` unless the model's first layer is a 2-D convolution."""
+    kinds = nn.modules.conv._ConvNd, nn.Linear, nn.Embedding
+    first = next((module for module in model.modules() if isinstance(module, kinds)), None)
+    return first.in_channels if isinstance(first, nn.Conv2d) else None
+
+
+def preprocessing(model: nn.Module) -> dict[str, Any]:
+    """The arguments of `ImageFolder` that the model asks for."""
+    if any(is_a(module, "GeneralizedRCNNTransform") for module in model.children()):
+        return {"mean": [0.0], "std": [1.0]}  # A detector normalises for itself.
+    facts = getattr(model, "pretrained_cfg", {})
+    keys = ("mean", "std", "crop_pct", "crop_mode", "interpolation")
+    return {key: facts[key] for key in keys if facts.get(key)}
 
 
 def _zoo_factory(zoo: str, name: str, pretrained: bool) -> Any:
@@ -98,5 +115,8 @@ def _torchvision(library: Any, name: str, pretrained: bool, /, **arguments: Any)
     size = list(getattr(transform, "crop_size", [224]))
     if ".video." not in builder.__module__:
         facts = {key: getattr(transform, key) for key in ("mean", "std") if hasattr(transform, key)}
+        if hasattr(transform, "crop_size"):
+            facts["crop_pct"] = size[0] / transform.resize_size[0]
+            facts["interpolation"] = transform.interpolation.value
         model.pretrained_cfg = {"input_size": (3, size[0], size[-1]), **facts}
     return model

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export.passes import move_to_device_pass
 from tqdm import tqdm
 
 from ..errors import ExtractionError
 from ..export.program import capture_program
-from ..files import replacing
+from ..files import replacing, write_whole
 from ..modules.block import Block
 from ..report import Report
 from ..support.inputs import Spec
@@ -81,10 +82,12 @@ def write_blocks(
 
 
 def write_program(module: nn.Module, example: Any, path: Path) -> None:
+    """For the CPU, wherever the module is, so that the file loads on any machine."""
     program = capture_program(module, example if isinstance(example, tuple) else (example,))
     program.example_inputs = None  # They can be far larger than the weights.
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        torch.export.save(program, file)
+    if any(tensor.device.type != "cpu" for tensor in module.state_dict().values()):
+        program = move_to_device_pass(program, "cpu")
+    write_whole(path, lambda file: torch.export.save(program, file))
 
 
 def _file_names(names: Iterable[str], suffix: str) -> list[str]:

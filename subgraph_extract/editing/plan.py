@@ -15,6 +15,7 @@ from ..matching.layers import Match, constants_of, consumers
 from ..modules.block import Block, foldable_steps
 from ..modules.build import build_block
 from ..quantizers.grid import with_integers
+from ..support.devices import widened
 from .invert import Edits, invert
 
 
@@ -65,7 +66,7 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]
     ):  # An edit to a channel that both multiply by zero is kept as it is.
         muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
         gain, new_gain = gain + muted, new_gain + muted
-    weight = block.weight.detach().to(device).double() * source.op.spread(new_gain)
+    weight = widened(block.weight.detach().to(device)) * source.op.spread(new_gain)
     dead = source.op.spread(gain == 0)
     if (dead & (weight != 0)).any():
         raise ExtractionError(
@@ -154,7 +155,7 @@ def _offsets(match: Match, source: Block, gain: Tensor) -> Iterator[tuple[Node, 
                 yield step.kwargs["bias"], torch.ones_like(gain)
             yield step.kwargs["running_mean"], -source.batchnorm.coefficients().gain
         elif step.kind in ("add", "sub") and isinstance(operand := chain.operand(step), Node):
-            before = chain.coefficients(steps[:position], match.op).gain.to(gain.device)
+            before = chain.coefficients(steps[:position], match.op).to(gain.device).gain
             yield operand, (gain / before).nan_to_num() * (1 if step.kind == "add" else -1)
 
 

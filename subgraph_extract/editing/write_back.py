@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from ..errors import ExtractionError
 from ..extraction import program_of, source_of
@@ -59,7 +59,7 @@ def _by_name(blocks: Any) -> dict[str, Block]:
 
 def _stand_in_inputs(model: nn.Module, blocks: dict[str, Block]) -> Any:
     specs = next((block.source_inputs for block in blocks.values() if block.source_inputs), None)
-    if specs is None or (isinstance(inner := unwrap(model), fx.GraphModule) and is_exported(inner)):
+    if specs is None or is_exported(unwrap(model)):
         return None
     args, kwargs = sample(specs, device_of(model))
     return kwargs or args
@@ -87,7 +87,7 @@ def _plan_all(program: Program, blocks: dict[str, Block]) -> Edits:
 def _store(model: Any, edits: Edits, undo: contextlib.ExitStack) -> None:
     """An exported model shares memory with the one it came from, so there tensors are replaced."""
     program = isinstance(model, torch.export.ExportedProgram)
-    replace = program or (isinstance(model, fx.GraphModule) and is_exported(model))
+    replace = program or is_exported(model)
     owners = {} if program else dict(named_modules(model))  # Inside a wrapper, the inner one.
     for constant, value in edits.items():
         if program:

@@ -19,7 +19,7 @@ from ..files import PathLike, replacing
 from ..modules.block import Block
 from ..modules.region import Region
 from ..support.inputs import as_arguments
-from ..support.models import as_module, clone
+from ..support.models import as_module, clone, set_eval
 from ..support.trees import tensors_in
 from .program import capture_program
 from .qdq import BITS, with_onnx_quantizers
@@ -34,6 +34,8 @@ def export_onnx(module: Any, example_inputs: Any, path: PathLike) -> None:
     if not any(isinstance(part, Block | Region) for part in module.modules()):
         module = extract_model(module, [""], [""], example_inputs=example_inputs)
         inputs = tuple(tensors_in(inputs))
+    module = clone(module).cpu()
+    set_eval(list(module.modules()))
     with replacing(path) as scratch:
         program = capture_program(module, inputs, with_onnx_quantizers(clone(module)))
         try:

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError
 from ..modules.region import Region, cut_of
-from ..support.contexts import forked_rng
 from ..support.models import device_of
+from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import map_tensors
 
 
+@under(grad_mode(False), keep_rng)
 def capture_program(
     module: nn.Module, inputs: tuple[Any, ...], stand_in: nn.Module | None = None
 ) -> torch.export.ExportedProgram:
     """With `stand_in`, that is exported instead: a form of the module that need not run."""
-    inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module), copy=True))
+    inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
     check_runs(module, inputs)
     regions = [part for part in module.modules() if isinstance(part, Region)]
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
@@ -39,10 +40,7 @@ def capture_program(
             f"The module only holds for a batch of {sum(batch)}, and is exported so.", stacklevel=3
         )
     try:
-        with torch.no_grad(), forked_rng():
-            return torch.export.export(
-                stand_in or module, inputs, dynamic_shapes=shapes, strict=False
-            )
+        return torch.export.export(stand_in or module, inputs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise ExtractionError(
             f"torch.export cannot capture this module: {str(error).strip().splitlines()[0]}\n"
@@ -58,10 +56,10 @@ def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
         ) from error
 
 
+@under(grad_mode(False), keep_rng)
 def _failure(module: nn.Module, inputs: tuple[Any, ...]) -> Exception | None:
     try:
-        with torch.no_grad(), forked_rng():
-            module(*map_tensors(inputs, Tensor.clone))
+        module(*map_tensors(inputs, Tensor.clone))
     except Exception as error:
         return error
     return None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import ExtractionError
 from ..graph import ops
 from ..graph.node import Depends, Node
-from ..modules.block import Block, unfolded_grid
+from ..modules.block import Block, folded_gain, unfolded_grid
 from ..modules.region import Region, cut_of
 from ..quantizers.find_grid import quantizer_grid, weight_grid
 from ..quantizers.grid import Grid
@@ -115,7 +115,7 @@ def _block(block: Block) -> nn.Module:
     ):  # One scale per channel cannot hold the gain.
         grid, gain = (
             unfolded_grid(block),
-            block.op.spread(block.folded_gain).to(block.weight.device),
+            folded_gain(block),
         )
     return _QuantizedBlock(block, _Weight(grid, block.weight.dtype, gain)) if grid else block
 

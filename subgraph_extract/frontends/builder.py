@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import reprlib
+import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ class Builder:
         self.tape = Tape(calls={"": Call("", "", None, builtin=False, start=0)})
         self.stack = [(self.tape.calls[""], "")]
         """The running module calls, each with the prefix of its nodes' names."""
+        self.symbols: list[weakref.ref[Any]] = []
+        self._texts: list[tuple[str, Callable[[], Any]]] = []
         self._counts: Counter[tuple[str, str]] = Counter()
         self._last_write: dict[int, Node] = {}
         self._refreshed: dict[Node, Node] = {}
@@ -37,13 +41,18 @@ class Builder:
             prefix += f"{child}/"
         elif hook := _HOOK.fullmatch(path):
             prefix += f"{hook[1]}__{hook[2].replace('/', '-')}[{hook[3]}]/"
-        repeat = self._next("call", path)
-        name = f"{path}@{repeat}" if repeat or not path else path
+        name = self.next_call(path)
+        self._next("call", path)
         call = self.tape.calls[name] = Call(name, path, parent.name, builtin, len(self.tape.nodes))
         self.stack.append((call, prefix))
         return call
 
+    def next_call(self, path: str) -> str:
+        repeat = self._counts["call", path]
+        return f"{path}@{repeat}" if repeat or not path else path
+
     def leave(self) -> None:
+        self._pin_texts()
         self.stack.pop()[0].stop = len(self.tape.nodes)
 
     def append(self, kind: str, name: str = "", label: str = "", **fields: Any) -> Node:
@@ -56,8 +65,11 @@ class Builder:
         self.tape.nodes.append(node)
         return node
 
-    def add(self, call: ops.NormalizedCall, label: str = "") -> Node:
-        """Append a call whose tensors are given as nodes."""
+    def add(self, call: ops.NormalizedCall, label: str = "", writes: Iterable[Node] = ()) -> Node:
+        """Append a call whose tensors are given as nodes. It `writes` these, beside any it says."""
+        if self._texts and call.kind not in ("size", "arithmetic", "guard"):
+            self._pin_texts()
+        written = [x for x in (*leaves(ops.written(call)), *writes) if isinstance(x, Node)]
         found = leaves((call.args, call.kwargs))
         inputs = tuple({leaf: None for leaf in found if isinstance(leaf, Node)})
         depends = max((source.depends for source in inputs), default=Depends.NOTHING)
@@ -70,10 +82,23 @@ class Builder:
             inputs=inputs,
             names_device=call.kind not in ops.QUANTIZERS and any(type(x) in _PLACES for x in found),
             depends=Depends.DATA if ops.is_random(call) else depends,
-            writes=tuple(x.base for x in leaves(ops.written(call)) if isinstance(x, Node)),
+            writes=tuple({x.base: None for x in written}),
         )
         self._last_write.update(dict.fromkeys(node.writes, node))
         return node
+
+    def add_opaque(self, sources: list[Node], reason: str, writes: tuple[int, ...] = ()) -> Node:
+        """Append a value that cannot be computed again."""
+        inputs = tuple(dict.fromkeys(sources))
+        node = self.append(
+            "unseen", args=inputs, inputs=inputs, depends=Depends.DATA, writes=writes, opaque=reason
+        )
+        self._last_write.update(dict.fromkeys(writes, node))
+        return node
+
+    def written_since(self, node: Node, position: int) -> bool:
+        write = self._last_write.get(node.base)
+        return write is not None and write.index >= position - 1
 
     def add_unrun(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Node:
         """Append a call on values that are not known, judging by its name what it returns."""
@@ -97,19 +122,37 @@ class Builder:
         fresh = self._refreshed[stale] = self.add(
             ops.NormalizedCall("after", after, (node, write), {})
         )
-        fresh.base, fresh.shape, fresh.dtype = node.base, node.shape, node.dtype
+        fresh.base, fresh.shape = node.base, node.shape
+        fresh.dtype, fresh.device = node.dtype, node.device
         return fresh
 
     def require(self, node: Node, value: Any, what: str) -> Node:
         """Note that the rest of the recording holds only while `node` has this value."""
         place = self.stack[-1][0].name or "the model"
         message = (
-            f"The code in {place!r} depends on {what}, which was {value!r} when it was recorded "
-            "and differs now. Extract again with example inputs like this one."
+            f"The code in {place!r} depends on {what}, which was {reprlib.repr(value)} when it "
+            "was recorded and differs now. Extract again with example inputs like this one."
         )
         check = self.add(ops.NormalizedCall("guard", guard, (node, value, message), {}))
         self.tape.guards.append(check)
         return check
+
+    def refuse_after(self, node: Node, reason: str) -> None:
+        """Note that the rest of the recording rests on something that cannot be checked."""
+        self.require(node, None, "").opaque = reason
+
+    def note_text(self, text: str, pin: Callable[[], Any]) -> None:
+        """A number became text. It is pinned, unless that was only an assertion's message."""
+        self._texts.append((text, pin))
+
+    def forgive_texts(self, message: str) -> None:
+        while self._texts and self._texts[-1][0] in message:
+            before, _, after = message.rpartition(self._texts.pop()[0])
+            message = before + after
+
+    def _pin_texts(self) -> None:
+        while self._texts:
+            self._texts.pop()[1]()
 
     def bake(self) -> None:
         """Note that a size has reached Python code as a plain number."""
@@ -122,6 +165,11 @@ class Builder:
             if node.op and node.base in self._last_write and isinstance(node.value, Tensor):
                 node.value = None  # Overwritten since, perhaps. It is computed again on demand.
         return self.tape
+
+    def close(self) -> None:
+        """After this, a symbol that is still alive is only a number."""
+        self.stack.clear()
+        self._texts.clear()
 
     def _next(self, *key: Any) -> int:
         self._counts[key] += 1

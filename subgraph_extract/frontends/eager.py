@@ -2,31 +2,46 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from ..graph.node import Tape
 from ..support.inputs import Arguments
-from ..support.models import device_of
-from ..support.trees import map_tensors
+from ..support.models import device_of, unwrap
+from ..support.trees import map_tensors, named_tensors
+from . import sandbox
 from .recorder import Recorder
-from .sandbox import Sandbox
 
 
-def record(model: nn.Module, arguments: Arguments, recorder: Recorder) -> Tape:
-    with Sandbox(recorder) as sandbox:
-        sandbox.admit(model)
-        args, kwargs = feed(model, arguments, recorder)
-        return sandbox.finish(model(*args, **kwargs))
+def record(
+    model: nn.Module,
+    arguments: Arguments,
+    recorder: Recorder,
+    conditions: sandbox.Conditions | None = None,
+) -> Tape:
+    def body(box: sandbox.Sandbox) -> Any:
+        box.admit(model)
+        args, kwargs = feed(model, arguments, box)
+        return model(*args, **kwargs)
+
+    tape = sandbox.run(recorder, body, conditions)
+    named = sandbox.named_arguments(unwrap(model), *arguments)
+    tape.calls[""].input_names = list(named_tensors(named))
+    return tape
 
 
-def feed(model: nn.Module, arguments: Arguments, recorder: Recorder) -> Arguments:
+def feed(model: nn.Module, arguments: Arguments, box: sandbox.Sandbox) -> Arguments:
     """Copies of the inputs on the model's device, which the model is free to overwrite."""
 
     def add(tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to(device, copy=True)
-        recorder.add_input(tensor)
+        if box.conditions.requires_grad and tensor.is_floating_point():
+            tensor = tensor.requires_grad_().clone()
+        box.recorder.add_input(tensor)
         return tensor
 
-    with recorder.paused():
+    with box.recorder.paused():
         device = device_of(model)
+        box.snapshot.take(arguments)
         return map_tensors(arguments, add)

@@ -15,36 +15,52 @@ from ..graph.node import Call, Depends, Node, Tape
 from ..support.inputs import Arguments, Spec, sample
 from ..support.models import device_of, is_builtin, plain_path
 from ..support.trees import leaves, map_leaves
-from . import decomposed, fx_leaves
+from . import decomposed, fx_leaves, sandbox
 from .eager import feed
 from .recorder import Recorder
-from .sandbox import Sandbox
 
 _CHECKS = ("_assert_", "sym_constrain_range", "_guards_fn")
 
 
-def walk(model: fx.GraphModule, arguments: Arguments | None, recorder: Recorder) -> Tape:
+def walk(
+    model: fx.GraphModule,
+    arguments: Arguments | None,
+    recorder: Recorder,
+    conditions: sandbox.Conditions | None = None,
+) -> Tape:
     """With no inputs given or stored, activations are nodes, and only constants are computed."""
-    training = model.training
-    with Sandbox(recorder) as sandbox:
-        sandbox.admit(model)
-        walker = _Walker(model, sandbox)
+
+    def body(box: sandbox.Sandbox) -> Any:
+        box.admit(model)
+        walker = _Walker(model, box)
         walker.start(arguments)
-        tape = sandbox.finish(walker.run())
+        return walker.run()
+
+    training, sized = model.training, arguments is not None or stored_inputs(model) is not None
+    tape = sandbox.run(recorder, body, conditions)
+    _name_ends(model, tape)
     if is_exported(model):
         tape.baked_from = 0
     if training or is_exported(model):
         _refuse_training_mode(tape)
-    if not walker.sized:
+    if not sized:
         for node in tape.nodes:
             if node.depends:  # What is there comes from the synthetic inputs of leaf modules.
-                node.shape = node.dtype = node.value = None
+                node.shape = node.dtype = node.device = node.value = None
         tape.rank_reads.clear()
     return tape
 
 
-def is_exported(model: fx.GraphModule) -> bool:
-    return any(type(node.target).__name__ == "OpOverload" for node in model.graph.nodes)
+def _name_ends(model: fx.GraphModule, tape: Tape) -> None:
+    holders = model.graph.find_nodes(op="placeholder")
+    names = {tape.aliases.get(holder.name): str(holder.target) for holder in holders}
+    if len({names.get(node) for node in tape.inputs} - {None}) == len(tape.inputs):
+        tape.calls[""].input_names = [names[node] for node in tape.inputs]
+
+
+def is_exported(model: Any) -> bool:
+    nodes = model.graph.nodes if isinstance(model, fx.GraphModule) else ()
+    return any(type(node.target).__name__ == "OpOverload" for node in nodes)
 
 
 def stored_inputs(model: fx.GraphModule) -> list[Any] | None:
@@ -64,15 +80,14 @@ def _hint(size: Any) -> Any:
 
 
 class _Walker(fx.Interpreter):
-    def __init__(self, model: fx.GraphModule, sandbox: Sandbox) -> None:
+    def __init__(self, model: fx.GraphModule, box: sandbox.Sandbox) -> None:
         super().__init__(model)
         self.extra_traceback = False
         self.model = model
-        self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
+        self.box, self.recorder, self.builder = box, box.recorder, box.recorder.builder
         self.groups = decomposed.find_groups(model.graph)
         self.given: dict[fx.Node, Any] = {}
         self.stacks, self.scopes = _module_stacks(model.graph), list[str]()
-        self.sized = True
 
     def start(self, arguments: Arguments | None) -> None:
         holders = self.graph.find_nodes(op="placeholder")
@@ -86,10 +101,9 @@ class _Walker(fx.Interpreter):
             elif (specs := stored_inputs(self.model)) is not None:
                 values = sample(specs, device_of(self.model))
             else:
-                self.sized = False
                 values = [self.builder.append("input", depends=Depends.DATA) for _ in holders]
                 self.builder.tape.inputs += values
-        fed = feed(self.model, (tuple(values), {}), self.recorder)[0]
+        fed = feed(self.model, (tuple(values), {}), self.box)[0]
         self.given = dict(zip(holders, fed, strict=True))
 
     def run(self) -> Any:  # type: ignore[override]

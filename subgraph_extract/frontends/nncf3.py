@@ -18,8 +18,8 @@ from ..graph.node import Call, Depends, Tape
 from ..support.inputs import Spec
 from ..support.models import NNCF_HOOKS, device_of, is_a, is_builtin, plain_path, wrappers_in
 from ..support.trees import leaves
+from . import sandbox
 from .recorder import Recorder
-from .sandbox import Sandbox
 
 _HOOK_NODE = re.compile(rf"(^|/)(pre|post)_hook__|^{NNCF_HOOKS}\.")
 _INPUT, _OUTPUT, _CONSTANT = (f"nncf_model_{role}" for role in ("input", "output", "const"))
@@ -34,10 +34,13 @@ def walk(model: nn.Module, graph: Any, between: tuple[Sequence[str], ...] | None
             "build_nncf_graph(model, example_input) makes of it. Or pass example_inputs alone."
         )
     nodes = (between and _span(graph, *between)) or graph.get_all_nodes()
-    with Sandbox(Recorder(symbolic=False)) as sandbox:
-        walker = _Walker(model, graph, sandbox)
+
+    def body(box: sandbox.Sandbox) -> Any:
+        walker = _Walker(model, graph, box)
         walker.run([node for node in nodes if not _HOOK_NODE.search(node.node_name)])
-        tape = sandbox.finish(walker.outputs)
+        return walker.outputs
+
+    tape = sandbox.run(Recorder(symbolic=False), body)
     tape.baked_from = 0
     if not between:
         tape.example = tuple(Spec(x.shape, x.dtype) for x in tape.inputs), {}  # type: ignore[arg-type]
@@ -93,9 +96,9 @@ def _stale(name: str, cause: str) -> ExtractionError:
 
 
 class _Walker:
-    def __init__(self, model: nn.Module, graph: Any, sandbox: Sandbox) -> None:
-        self.model, self.graph, self.sandbox = model, graph, sandbox
-        self.recorder, self.builder = sandbox.recorder, sandbox.recorder.builder
+    def __init__(self, model: nn.Module, graph: Any, box: sandbox.Sandbox) -> None:
+        self.model, self.graph, self.box = model, graph, box
+        self.recorder, self.builder = box.recorder, box.recorder.builder
         self.hooks: Any = model._modules[NNCF_HOOKS]
         self.wrappers = wrappers_in(model)
         self.values: dict[int, Any] = {}
@@ -214,7 +217,7 @@ class _Walker:
         except AttributeError as error:
             raise _stale(source.node_name, "the model has no such tensor") from error
         with self.recorder.paused():
-            return self.sandbox.stand_in(tensor, plain_path(source.node_name, self.wrappers))
+            return self.box.stand_in(tensor, plain_path(source.node_name, self.wrappers))
 
     def _made_up(self, meta: Any, name: str = "", opaque: str = "") -> Tensor:
         with self.recorder.paused():
@@ -230,7 +233,7 @@ class _Walker:
         storage = getattr(self.hooks, f"{when}_hooks")
         is_buffer = node.node_type == _CONSTANT and not isinstance(value, nn.Parameter)
         if key in storage and not is_buffer:
-            self.sandbox.admit(storage[key], f"{NNCF_HOOKS}.{when}_hooks.{key}")
+            self.box.admit(storage[key], f"{NNCF_HOOKS}.{when}_hooks.{key}")
             for hook in storage[key].values():
                 value = hook(value)
         return value

@@ -1,11 +1,14 @@
-"""Turns the torch calls that Python code makes into nodes. Every front end runs under it."""
+"""Turns the torch calls that Python code makes into nodes. Every front end runs under it.
+
+It trusts nothing that it has not seen. A write is found by the tensor's version, whatever the
+call's name. An operator that ran without a call being seen gives a node that cannot be extracted.
+"""
 
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,43 +17,55 @@ from torch.overrides import TorchFunctionMode
 
 from ..graph import ops
 from ..graph.node import Depends, Node
-from ..support.trees import leaves, map_leaves
+from ..support.trees import leaves, map_leaves, named_tensors
+from . import modes, reads
 from .builder import Builder
-from .symbols import Symbol, plain, symbol
+from .memory import Memory
+from .symbols import Symbol, plain, replace_survivors
 
-_SIZES = {"size", "shape", "numel", "nelement", "len", "sym_numel"}
-_RANKS = {"dim", "ndim", "ndimension"}
-_VALUES = {"bool", "int", "float", "index", "item", "local_scalar_dense"}
-_VALUES |= {"equal", "allclose", "is_nonzero", "contains"}
-_EXPORTS = {"numpy", "array", "tolist", "dlpack", "complex"}
-_FACTS = {"dtype", "device", "requires_grad", "is_cuda", "is_contiguous", "is_floating_point"}
+_UNSEEN = (
+    "it comes from code that torch cannot record, such as TorchScript, vmap, a C++ extension or "
+    "another thread; use plain torch calls there"
+)
+_DRAWN = "Python code draws a random number here; draw it with torch, or take it out of eval mode"
+_COUNTED = {"unbind", "split", "chunk", "tensor_split", "unsafe_chunk", "unsafe_split"}
+_COUNTED |= {"hsplit", "vsplit", "dsplit"}
+Operands = list[tuple[Node, Tensor]]
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, symbolic: bool = True, wanted: Collection[str] = ()) -> None:
+    def __init__(self, symbolic: bool = True) -> None:
         super().__init__()
-        self.builder = Builder()
-        self.symbolic = symbolic
-        """Whether sizes are followed through Python code. If not, they are guarded."""
-        self.wanted = wanted
-        self.seen: dict[str, Tensor] = {}
-        """Copies of the values of the `wanted` nodes."""
+        self.builder, self.memory = Builder(), Memory()
+        self.reads, self.watcher = reads.Reads(self.builder, symbolic), modes.Watcher(self._unseen)
         self.unowned_constants: list[Node] = []
-        """Constants that belong to no module, and that no recorded call made."""
-        self._nodes: dict[int, tuple[weakref.ref[Tensor], Node]] = {}
-        self._memory: weakref.WeakKeyDictionary[Any, list[tuple[Any, Node]]] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._journal: dict[int, tuple[Tensor, Tensor]] = {}
+        """Those that belong to no module, and that no recorded call made."""
+        self.read_gradient_facts = False
+        self.drew = False
+        """Whether Python code drew from a generator of Python's or NumPy's."""
+        self.has_drawn: Callable[[], bool] | None = None
+        """If set, it is asked before each call whether Python code drew a random number."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(not issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # A toolkit's wrapper: it unpacks itself and calls again.
-        return self.record(func, args, kwargs or {})
+        if modes.inside_transform():
+            return func(*args, **kwargs or {})
+        return self.watcher.without(self.record, func, args, kwargs or {})
 
-    def paused(self) -> AbstractContextManager[None]:
-        """Calls made in this context are not recorded."""
-        return torch._C.DisableTorchFunction()
+    def paused(self) -> modes.Paused:
+        return modes.Paused(self.watcher)
+
+    def close(self) -> None:
+        del self.watcher, self.has_drawn  # They refer back here, and would keep the tape alive.
+        self.builder.close()
+        replace_survivors(self.builder)
+
+    def on_value(self, node: Node, tensor: Tensor) -> None:
+        """For subclasses: called with a node's value when it is made, and when it is used."""
+
+    def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
+        """For subclasses: called with what enters or leaves a module call."""
 
     def add_input(self, tensor: Tensor, name: str = "") -> Node:
         node = self.builder.append("input", name, depends=Depends.DATA)
@@ -64,14 +79,11 @@ class Recorder(TorchFunctionMode):
 
     def bind(self, tensor: Tensor, node: Node) -> Node:
         """From now on, this tensor object stands for `node`."""
-        self._nodes[id(tensor)] = weakref.ref(tensor), node
+        self.memory.point(tensor, node, len(self.builder.tape.nodes))
+        self.memory.add_view(tensor, node)
         if not tensor.is_nested:
-            node.shape, node.dtype = tuple(tensor.shape), tensor.dtype
-        if _is_dense(tensor):
-            sharers = self._memory.setdefault(tensor.untyped_storage(), [])
-            node.base = sharers[0][1].base if sharers else node.base
-            sharers.append((_geometry(tensor), node))
-        self._observe(node, tensor)
+            node.shape, node.dtype, node.device = tuple(tensor.shape), tensor.dtype, tensor.device
+        self.on_value(node, tensor)
         return node
 
     def node_of(self, value: Any) -> Any:
@@ -80,69 +92,141 @@ class Recorder(TorchFunctionMode):
             return value.source
         if not isinstance(value, Tensor):
             return value
-        reference, node = self._nodes.get(id(value), (None, None))
-        if node is None or reference is None or reference() is not value:
-            node = self._adopt(value)
+        binding = self.memory.look_up(value)
+        node = binding.node if binding else self._adopt(value)
+        if binding and binding.version != modes.version_of(value):
+            if not self.builder.written_since(node, binding.position):
+                self.builder.add_opaque([node], _UNSEEN, writes=(node.base,))
+            self.memory.point(value, node, len(self.builder.tape.nodes))
         node = self.builder.current(node)
-        self._observe(node, value)
+        self.on_value(node, value)
         return node
 
-    def activations(self, values: Any) -> list[Node]:
-        """The nodes of the tensors in `values` that depend on the inputs."""
+    def boundary(self, values: Any, call: str | None = None, side: str = "") -> dict[str, Node]:
+        """The nodes of the tensors in `values`, by name. `call` says whose `side` they are."""
+        if modes.inside_transform():
+            return {}
         with self.paused():
-            nodes = [self.node_of(x) for x in leaves(values) if isinstance(x, Tensor | Node)]
-        return [self.builder.current(node) for node in nodes if node.depends is Depends.DATA]
+            found = named_tensors(values, Tensor | Node)
+            nodes = {name: self.builder.current(self.node_of(x)) for name, x in found.items()}
+            for name, node in nodes.items():
+                if node.depends is Depends.SIZES:
+                    self._keep_value(node, found[name])
+            if call is not None:
+                self.on_boundary(call, side, found)
+        return nodes
+
+    def activations(self, values: Any) -> list[Node]:
+        """The nodes of the tensors in `values` that depend on the inputs' data."""
+        return [node for node in self.boundary(values).values() if node.depends is Depends.DATA]
 
     def record(self, function: Any, args: Any, kwargs: Any, run: Any = None) -> Any:
         """Make a call and record it. With `run`, that computes the result instead."""
         name = ops.raw_name(function)
-        name = function.__self__.__name__ if name == "__get__" else name.strip("_")
-        if name in _FACTS:
-            return function(*args, **kwargs)
-        if name == "set" and function.__name__ == "__set__":
+        if name == "__set__":
             return self._assign(function, *args)
-        tensors: list[tuple[Node, Tensor]] = []
-
-        def to_node(value: Any) -> Any:
-            node = self.node_of(value)
-            if isinstance(value, Tensor):
-                tensors.append((node, value))
-            return node
-
-        call = ops.normalize_call(function, *map_leaves((args, kwargs), to_node))
-        if any(isinstance(leaf, Symbol) for leaf in leaves((args, kwargs))):
-            args, kwargs = map_leaves((args, kwargs), plain)
-        written = leaves(ops.written(call))
-        for node in call.args[:1] if name in _EXPORTS else written:
-            if isinstance(node, Node):
-                self._back_up(node.base)
-        result = run() if run else function(*args, **kwargs)
+        name = function.__self__.__name__ if name == "__get__" else name.strip("_")
+        if name in reads.HARMLESS or name in reads.GRADIENT_FACTS:
+            self.read_gradient_facts |= name in reads.GRADIENT_FACTS
+            return function(*args, **kwargs)
+        if function is torch._assert:
+            self.builder.forgive_texts(str(args[1] if len(args) > 1 else kwargs["message"]))
+            if isinstance(args[0], Tensor):
+                return function(self.record(Tensor.__bool__, args[:1], {}), *args[1:], **kwargs)
+            return function(*args, **kwargs)
+        call, operands = self._normalized(function, args, kwargs)
+        args, kwargs = map_leaves((args, kwargs), plain)
+        declared = [node for node in leaves(ops.written(call)) if isinstance(node, Node)]
+        self._back_up([node for node, _ in operands] if name in reads.EXPORTS else declared)
+        run = run or (lambda: function(*args, **kwargs))
+        result, writes, is_random = self._watch(run, call, operands)
         outputs = result if isinstance(result, tuple | list) else [result]
-        if not written and not any(isinstance(output, Tensor) for output in outputs):
-            return self._read(name.replace("sym_size", "size"), call, result, tensors)
-        node = self.builder.add(call, label=_label(function, kwargs))
-        self._annotate(node, tensors)
+        if not (declared or writes or any(isinstance(y, Tensor) for y in leaves(outputs))):
+            return self.reads.follow(name, call, result)
+        node = self.builder.add(call, _label(function, kwargs), writes)
+        if is_random:
+            node.depends = Depends.DATA
+        self._annotate(node, operands)
         if isinstance(result, Tensor):
             self.bind(result, node)
         elif isinstance(result, tuple | list):
             self._unpack(node, result)
         return result
 
-    def undo_writes(self) -> None:
-        """Restore every constant that the recorded code overwrote."""
-        for tensor, saved in self._journal.values():
-            if not torch.equal(tensor, saved):
-                tensor.copy_(saved)
-        self._journal.clear()
+    def _normalized(self, function: Any, *arguments: Any) -> tuple[ops.NormalizedCall, Operands]:
+        operands: Operands = []
 
-    def _annotate(self, node: Node, tensors: list[tuple[Node, Tensor]]) -> None:
-        if not torch.is_grad_enabled():
-            node.gradient = "stopped" if torch._C._is_fwd_grad_enabled() else "custom"
+        def to_node(value: Any) -> Any:
+            node = self.node_of(value)
+            if isinstance(value, Tensor):
+                operands.append((node, value))
+            return node
+
+        call = ops.normalize_call(function, *map_leaves(arguments, to_node))
+        if self.has_drawn and any(node.depends for node, _ in operands) and self.has_drawn():
+            self.builder.refuse_after(max((n for n, _ in operands), key=_depends), _DRAWN)
+        return call, operands
+
+    def _watch(
+        self, run: Callable[[], Any], call: ops.NormalizedCall, operands: Operands
+    ) -> tuple[Any, list[Node], bool]:
+        """A call's result, what it overwrote, and whether it made constants random.
+
+        A Python function can do either without its name saying so.
+        """
+        unknown = isinstance(call.op, types.FunctionType) and call.kind not in ops.KNOWN
+        copied = self._back_up([node for node, _ in operands]) if unknown else []
+        on_constants = unknown and not any(node.depends is Depends.DATA for node, _ in operands)
+        generator = torch.get_rng_state() if on_constants else None
+        versions = [modes.version_of(tensor) for _, tensor in operands]
+        result = run()
+        for constant in copied:
+            self.memory.release_unchanged(constant)
+        pairs = zip(operands, versions, strict=True)
+        writes = [node for (node, tensor), old in pairs if modes.version_of(tensor) != old]
+        drew = generator is not None and not torch.equal(generator, torch.get_rng_state())
+        return result, writes, drew
+
+    def _unseen(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """An operator that no recorded call accounts for. On constants, it makes a constant."""
+        if getattr(func, "is_view", False) or ops.raw_name(func).startswith(("empty", "lift")):
+            return func(*args, **kwargs)
+        call = ops.NormalizedCall(
+            ops.raw_name(func), func, *map_leaves((args, kwargs), self.node_of)
+        )
+        sources = [x for x in leaves((call.args, call.kwargs)) if isinstance(x, Node)]
+        written = [x for x in leaves(ops.written(call)) if isinstance(x, Node)]
+        self._back_up(written)
+        result = func(*args, **kwargs)
+        if sources and not written and not any(source.depends for source in sources):
+            return result
+        tensors = [y for y in leaves(result) if isinstance(y, Tensor)]
+        node = self.builder.add_opaque(sources, _UNSEEN, tuple(x.base for x in written))
+        for number, tensor in enumerate(tensors):
+            self.bind(tensor, self.builder.add_opaque([node], _UNSEEN) if number else node)
+        if not tensors and sources:
+            self.builder.refuse_after(node, _UNSEEN)
+            self.builder.tape.untraced_values = True
+        return result
+
+    def _annotate(self, node: Node, operands: Operands) -> None:
+        if modes.inside_autograd_function():
+            node.gradient = "custom"
+        elif not torch.is_grad_enabled():
+            node.gradient = "stopped"
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             node.opaque = "it runs under autocast; turn that off in the model"
-        for source, tensor in tensors if node.depends is Depends.DATA else ():
-            if source.depends is not Depends.DATA and source.op is not None:
-                source.value = tensor.detach()
+        if isinstance(node.kwargs.get("generator"), torch.Generator):
+            node.opaque = "it draws from a generator of the model's own; use torch's default one"
+            node.depends, node.kwargs["generator"] = Depends.DATA, None
+        if node.depends is Depends.DATA:
+            for source, tensor in operands:
+                self._keep_value(source, tensor)
+
+    def _keep_value(self, node: Node, tensor: Any) -> None:
+        """Spare a later evaluation of a computed constant."""
+        if node.depends is not Depends.DATA and node.op is not None and isinstance(tensor, Tensor):
+            node.value = tensor.detach()
 
     def _unpack(self, node: Node, results: Any) -> None:
         for position, result in enumerate(results):
@@ -153,83 +237,42 @@ class Recorder(TorchFunctionMode):
                     self.bind(result, child)
                 else:
                     self._unpack(child, result)
-        if node.kind in ("unbind", "split", "chunk") and node.depends:
+        follows_sizes = any(x.depends is Depends.SIZES and x.shape is None for x in node.inputs)
+        if node.depends and (node.kind in _COUNTED or follows_sizes or node.kind == "where"):
             count = self.builder.add(ops.NormalizedCall("len", len, (node,), {}))
             count.depends = Depends.SIZES
             self.builder.require(count, len(results), f"the number of parts of {node.name!r}")
 
-    def _read(self, name: str, call: ops.NormalizedCall, result: Any, tensors: Any) -> Any:
-        """Follow a call that takes something out of tensors and into Python."""
-        depends = max((node.depends for node, _ in tensors), default=Depends.NOTHING)
-        if depends is Depends.NOTHING:
-            return result
-        builder, source = self.builder, tensors[0][0]
-        if name in _RANKS or isinstance(result, torch.Size):
-            builder.tape.rank_reads.append(len(builder.tape.nodes))
-        if name in _SIZES and isinstance(result, torch.Size):
-            return torch.Size([self._size(source, axis, size) for axis, size in enumerate(result)])
-        if name in _SIZES:
-            axes = [*call.args[1:], *call.kwargs.values()]
-            size = self._size(source, 0 if name == "len" else next(iter(axes), None), result)
-            return size.pin() if name == "len" and isinstance(size, Symbol) else size
-        if name in _VALUES:
-            node = builder.add(call)
-            if name in ("item", "local_scalar_dense") and not isinstance(result, bool):
-                return self._number(node, result)
-            builder.require(node, result, f"the value of {source.name!r}")
-            builder.tape.untraced_values |= not isinstance(result, bool)
-        elif name in _EXPORTS:
-            check = builder.require(source, None, "")
-            check.opaque = f"Python code reads {source.name!r} with {name}(); use torch calls there"
-            builder.tape.untraced_values = True
-        return result
-
-    def _size(self, source: Node, axis: int | None, size: int) -> Any:
-        op, args = (Tensor.numel, (source,)) if axis is None else (Tensor.size, (source, axis))
-        node = self.builder.add(ops.NormalizedCall("size", op, args, {}))
-        node.depends = Depends.SIZES
-        return self._number(node, size)
-
-    def _number(self, node: Node, value: Any) -> Any:
-        number = symbol(self.builder, node, value)
-        return number if self.symbolic else number.pin()
-
-    def _assign(self, setter: Callable[..., Any], tensor: Tensor, value: Any) -> None:
+    def _assign(self, setter: Any, tensor: Tensor, value: Any) -> None:
         """`tensor.data = value` makes the object stand for another node."""
-        node = self.node_of(value) if setter.__self__.__name__ == "data" else None  # type: ignore[attr-defined]
+        node = self.node_of(value) if setter.__self__.__name__ == "data" else None
         setter(tensor, value)
         if node:
-            self._nodes[id(tensor)] = weakref.ref(tensor), node
+            self.memory.point(tensor, node, len(self.builder.tape.nodes))
 
     def _adopt(self, tensor: Tensor) -> Node:
         """Account for a tensor object that no recorded call returned."""
-        sharers = self._memory.get(tensor.untyped_storage(), []) if _is_dense(tensor) else []
-        for geometry, node in reversed(sharers):
-            if geometry == _geometry(tensor):
-                self._nodes[id(tensor)] = weakref.ref(tensor), node
+        sharers = self.memory.sharers(tensor)
+        for is_same_view, node in sharers:
+            if is_same_view:
+                self.memory.point(tensor, node, len(self.builder.tape.nodes))
                 return node
+        if sharers and sharers[0][1].depends:
+            return self.bind(tensor, self.builder.add_opaque([sharers[0][1]], _UNSEEN))
         self.unowned_constants.append(self.add_constant(tensor))
         return self.unowned_constants[-1]
 
-    def _back_up(self, base: int) -> None:
-        for node in self.builder.tape.nodes[base : base + 1]:
-            if node.kind == "constant" and base not in self._journal:
-                self._journal[base] = node.value, node.value.clone()
+    def _back_up(self, nodes: list[Node]) -> list[Node]:
+        """Copy the model's own memory behind these nodes. Returns what had no copy yet."""
+        bases = (self.builder.tape.nodes[node.base] for node in nodes)
+        return [base for base in bases if base.kind == "constant" and self.memory.back_up(base)]
 
-    def _observe(self, node: Node, tensor: Tensor) -> None:
-        if node.name in self.wanted and node.name not in self.seen:
-            self.seen[node.name] = tensor.detach().as_subclass(Tensor).clone()
+
+def _depends(node: Node) -> Depends:
+    return node.depends
 
 
 def _label(function: Any, kwargs: dict[str, Any]) -> str:
     """The operation's part of a node's name."""
     name = ops.raw_name(function)
     return "relu_" if name == "relu" and kwargs.get("inplace") else name
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _geometry(tensor: Tensor) -> Any:
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

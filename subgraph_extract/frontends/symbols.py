@@ -5,8 +5,12 @@ They derive from torch's symbolic numbers only because torch's argument parser l
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
+import types
+import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +18,7 @@ import torch
 
 from ..graph import ops
 from ..graph.node import Depends, Node
+from ..support.trees import is_record
 from .builder import Builder
 
 
@@ -22,6 +27,7 @@ class Symbol:
         self.builder, self.source, self.value = builder, source, value
         if source.depends is not Depends.DATA:
             source.value = value
+        builder.symbols.append(weakref.ref(self))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -53,6 +59,9 @@ class Symbol:
     def _described(self) -> str:
         return "a tensor's value" if self.source.depends is Depends.DATA else "a size"
 
+    def __divmod__(self: Any, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __bool__(self) -> bool:
         return self != 0
 
@@ -66,10 +75,21 @@ class Symbol:
         return float(self.pin())
 
     def __repr__(self) -> str:
-        return repr(self.value)
+        return format(self, "")
+
+    __str__ = __repr__
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec)
+        text = format(self.value, spec)
+        if self.builder.stack:
+            self.builder.note_text(text, self.pin)
+        return text
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other method of a number, such as `bit_length`."""
+        if name.startswith("_") or not hasattr(self.value, name):
+            raise AttributeError(name)
+        return getattr(self.pin(), name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.value), (self.pin(),)
@@ -109,3 +129,43 @@ def symbol(builder: Builder, source: Node, value: int | float) -> Symbol:
 
 def plain(value: Any) -> Any:
     return value.value if isinstance(value, Symbol) else value
+
+
+def replace_survivors(builder: Builder) -> None:
+    """Put plain numbers wherever the model's code kept a symbol, as in a global list."""
+    alive = [symbol for reference in builder.symbols if (symbol := reference()) is not None]
+    builder.symbols.clear()
+    if alive:
+        _replace(alive, [symbol.value for symbol in alive])
+
+
+def _replace(old: list[Any], new: list[Any]) -> None:
+    """A tuple cannot change, so it is replaced in turn."""
+    swaps = dict(zip(map(id, old), new, strict=True))
+    tuples, arguments = [], tuple(old)
+    for holder in gc.get_referrers(*arguments):
+        if holder is arguments:
+            continue
+        if isinstance(holder, tuple):
+            tuples.append(holder)
+        elif isinstance(holder, types.CellType):
+            holder.cell_contents = swaps[id(holder.cell_contents)]
+        elif isinstance(holder, list | deque) and holder is not old:
+            for position, item in enumerate(list(holder)):
+                holder[position] = swaps.get(id(item), item)
+        elif isinstance(holder, set):
+            items = [swaps.get(id(item), item) for item in holder]
+            holder.clear()
+            holder.update(items)
+        elif isinstance(holder, dict | torch.nn.Module) or is_record(holder):
+            entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+            for key, item in list(entries.items()):
+                if id(key) in swaps:
+                    del entries[key]
+                if id(key) in swaps or id(item) in swaps:
+                    entries[swaps.get(id(key), key)] = swaps.get(id(item), item)
+    if tuples:
+        rows = [[swaps.get(id(item), item) for item in x] for x in tuples]
+        _replace(
+            tuples, [getattr(x, "_make", type(x))(y) for x, y in zip(tuples, rows, strict=True)]
+        )

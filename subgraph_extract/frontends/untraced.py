@@ -10,8 +10,8 @@ from ..graph.node import Depends, Node, Tape
 from ..support.trees import leaves
 
 _REASON = (
-    "it comes from the inputs by way of code that torch cannot see, such as NumPy, float() or "
-    "TorchScript; use torch calls there"
+    "it comes from the inputs by way of code that torch cannot see, such as NumPy or float(), or "
+    "from a random draw; use torch calls there"
 )
 
 
@@ -35,7 +35,7 @@ def mark_untraced(tape: Tape, unowned_constants: list[Node], second: Tape | None
                 node.kind != "guard" and twin is not None and _literals(node) != _literals(twin)
             )
         if leaked:
-            node.opaque = _REASON
+            node.opaque = node.opaque or _REASON
         follows = any(source.depends is Depends.DATA for source in node.inputs)
         if leaked or (follows and node.kind not in ("size", "len")):
             node.depends, node.value = Depends.DATA, None

@@ -40,6 +40,7 @@ class Node:
     """The innermost module call that was running."""
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
+    device: torch.device | None = None
     value: Any = None
     """Kept for constants and sizes. Never an activation."""
     base: int = -1
@@ -81,6 +82,19 @@ class Call(Versioned):
     stop: int = sys.maxsize
     inputs: list[Node] | None = None
     outputs: list[Node] | None = None
+    input_names: list[str] | None = None
+    """The source's argument names and keys, where it has them."""
+    output_names: list[str] | None = None
+    sized_inputs: dict[str, Node] | None = None
+    """The tensors that it was given which depend only on sizes, such as rotary tables."""
+
+    def set_boundary(self, entering: dict[str, Node], leaving: dict[str, Node]) -> None:
+        given = {name: node for name, node in entering.items() if node.depends is Depends.DATA}
+        self.input_names, self.inputs = list(given), list(given.values())
+        self.output_names, self.outputs = list(leaving), list(leaving.values())
+        self.sized_inputs = {
+            k: node for k, node in entering.items() if node.depends is Depends.SIZES
+        }
 
     def __contains__(self, node: Node) -> bool:
         return self.start <= node.index < self.stop
@@ -105,6 +119,8 @@ class Tape(Versioned):
     """Whether values of the inputs reached Python code as plain numbers or arrays."""
     same_padded: set[int] = field(default_factory=set)
     """The convolutions whose padding was found to follow TensorFlow's formula."""
+    disputed: dict[int, str] = field(default_factory=dict)
+    """By index, the nodes that a second run of the source did not confirm."""
     example: Any = None
     """The shapes and types of the example inputs."""
 
@@ -127,6 +143,18 @@ class Tape(Versioned):
         while name is not None:
             yield self.calls[name]
             name = self.calls[name].parent
+
+    def boundaries(self) -> Iterator[tuple[tuple[str, str], dict[str, Node]]]:
+        """For each side of each module call that was seen to run, its tensors by name."""
+        for call in self.calls.values():
+            if call.output_names is not None:
+                inputs, outputs = self.boundary(call)
+                yield (call.name, "outputs"), dict(zip(call.output_names, outputs, strict=True))
+                if call.name:
+                    yield (
+                        (call.name, "inputs"),
+                        dict(zip(call.input_names or (), inputs, strict=True)),
+                    )
 
     def boundary(self, call: Call) -> tuple[list[Node], list[Node]]:
         """The activations that enter a module call, and those that leave it."""

@@ -31,6 +31,8 @@ FAKE_QUANTIZERS = {
 }
 QUANTIZERS = FAKE_QUANTIZERS | {"quantize", "dequantize"}
 QUANTIZERS |= {"quantize_per_tensor", "quantize_per_channel"}
+KNOWN = LAYERS | QUANTIZERS | DROPOUTS | {"batch_norm", "embedding", "pad"}
+"""Python functions that write nothing but what `written` says."""
 
 _RANDOM = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like"}
 _RANDOM |= {"bernoulli", "multinomial", "normal", "poisson", "uniform", "exponential", "random"}
@@ -232,9 +234,10 @@ def _observing_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> No
 
 
 def _cast_like(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
-    """`weight.type_as(x)` reads nothing of `x` but its type."""
+    """`weight.type_as(x)` reads nothing of `x` but its type and device."""
     if len(args) == 2 and isinstance(args[1], Node) and args[1].dtype and not args[0].depends:
-        return NormalizedCall("to", torch.Tensor.to, (args[0], args[1].dtype), {})
+        place = (args[1].device, args[1].dtype) if args[1].device else (args[1].dtype,)
+        return NormalizedCall("to", torch.Tensor.to, (args[0], *place), {})
     return None
 
 

@@ -7,18 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..support.devices import widened, widest_float
 from .linear_op import LinearOp
 
 
 class ChannelAffine(NamedTuple):
-    """`y * gain + shift`. Both are flat, and in float64."""
+    """`y * gain + shift`. Both are flat, and in float64 where the device has it."""
 
     gain: Tensor
     shift: Tensor
 
     @staticmethod
     def identity(channels: int, device: torch.device | str) -> ChannelAffine:
-        gain = torch.ones(channels, dtype=torch.float64, device=device)
+        gain = torch.ones(channels, dtype=widest_float(torch.device(device)), device=device)
         return ChannelAffine(gain, torch.zeros_like(gain))
 
     def then(self, step: ChannelAffine) -> ChannelAffine:
@@ -30,10 +31,11 @@ class ChannelAffine(NamedTuple):
         return ChannelAffine(gain, -self.shift * gain)
 
     def to(self, device: torch.device | str) -> ChannelAffine:
-        return ChannelAffine(self.gain.to(device), self.shift.to(device))
+        dtype = widest_float(torch.device(device))
+        return ChannelAffine(self.gain.to(device, dtype), self.shift.to(device, dtype))
 
     def fold(self, op: LinearOp, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """The weight and bias of a layer that includes this step."""
-        folded = weight.detach().double() * op.spread(self.gain)
-        shift = self.shift if bias is None else bias.detach().double() * self.gain + self.shift
+        folded = widened(weight.detach()) * op.spread(self.gain)
+        shift = self.shift if bias is None else widened(bias.detach()) * self.gain + self.shift
         return folded.to(weight.dtype), shift.to(weight.dtype)

@@ -55,7 +55,7 @@ def cut(
     given = set(inputs)
     reached = _reached(tape, given, stop)
     for output in outputs:
-        if output not in reached:
+        if output not in reached and output.depends is Depends.DATA:
             raise ExtractionError(
                 f"The output {output.name!r} is not reached from the inputs "
                 f"{quoted(node.name for node in inputs)}. Name inputs that come before it."
@@ -72,8 +72,8 @@ def cut(
     found = ancestors([*outputs, *guards], lambda node: node in given or outside(node))
     found = [node for node in found if node not in given]
     for node in found:
-        if node.opaque:
-            raise ExtractionError(f"{node.name!r} cannot be extracted: {node.opaque}.")
+        if reason := node.opaque or (node in reached and tape.disputed.get(node.index)):
+            raise ExtractionError(f"{node.name!r} cannot be extracted: {reason}.")
     pinned = [node for node in found if outside(node) and node.depends is Depends.SIZES]
     if missing := [n for n in found if outside(n) and n.value is None]:
         raise ExtractionError(_missing(tape, missing, set(found)))

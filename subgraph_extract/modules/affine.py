@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..matching.channel_affine import ChannelAffine
+from ..support.devices import widened
 
 
 class Affine(nn.Module):
@@ -25,7 +26,7 @@ class Affine(nn.Module):
         return x * self.weight.view(self.shape) + self.bias.view(self.shape)
 
     def coefficients(self) -> ChannelAffine:
-        return ChannelAffine(self.weight.double(), self.bias.double())
+        return ChannelAffine(widened(self.weight), widened(self.bias))
 
 
 class FrozenBatchNorm(nn.Module):
@@ -47,7 +48,7 @@ class FrozenBatchNorm(nn.Module):
         return F.batch_norm(x, *statistics, self.weight, self.bias, False, 0.0, self.eps)
 
     def coefficients(self) -> ChannelAffine:
-        gain = torch.rsqrt(self.running_var.double() + self.eps)
+        gain = torch.rsqrt(widened(self.running_var) + self.eps)
         gain = gain if self.weight is None else gain * self.weight
         shift = -gain * self.running_mean
         return ChannelAffine(gain, shift if self.bias is None else shift + self.bias)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +14,9 @@ from ..errors import GuardError
 from ..matching.channel_affine import ChannelAffine
 from ..matching.layers import Layer
 from ..matching.linear_op import LinearOp
-from ..quantizers.grid import Grid, scaled, with_integers
+from ..quantizers.grid import Grid, on_device, scaled, with_integers
 from ..released import Versioned
+from ..support.devices import widest_float
 from .affine import Affine, FrozenBatchNorm
 
 
@@ -64,7 +67,7 @@ class Block(Versioned, nn.Module):
         grid = unfolded_grid(self)
         if grid is None or self.folded_gain is None:
             return grid
-        return scaled(grid, self.op.spread(self.folded_gain))
+        return scaled(grid, folded_gain(self))
 
     def before_layer(self, x: Tensor) -> Tensor:
         if self.folded_rank is not None and x.dim() != self.folded_rank:
@@ -82,6 +85,17 @@ class Block(Versioned, nn.Module):
     def extra_repr(self) -> str:
         return f"{self.layer.name!r}, {self.layer.kind}, weight={tuple(self.weight.shape)}"
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """The layer's grids go where the weight does, and keep their types."""
+        super()._apply(fn, recurse)
+        grids = {key: getattr(self.layer, key) for key in ("grid", "input_grid")}
+        moved: Any = {
+            key: grid and on_device(grid, self.weight.device) for key, grid in grids.items()
+        }
+        if moved != grids:
+            self.layer = dataclasses.replace(self.layer, **moved)
+        return self
+
     def small_input_shape(self) -> tuple[int, ...]:
         """For reading a graph that holds this block, when there are no example inputs."""
         return self.op.small_input_shape()
@@ -97,13 +111,20 @@ def foldable_steps(block: Block) -> ChannelAffine:
     return total
 
 
+def folded_gain(block: Block) -> Tensor:
+    """The gain that went into the weight, shaped to multiply it."""
+    assert block.folded_gain is not None
+    device = block.weight.device
+    return block.op.spread(block.folded_gain.to(device, widest_float(device)))
+
+
 def unfolded_grid(block: Block) -> Grid | None:
     """The source's grid, with the integers that the block's weight has now."""
     if block.layer.grid is None:
         return None
     weight = block.weight.detach()
     if block.folded_gain is not None:
-        gain = block.op.spread(block.folded_gain).to(weight.device)
+        gain = folded_gain(block)
         weight = torch.where(gain == 0, weight, weight / gain).to(weight.dtype)
     return with_integers(block.layer.grid, weight)
 

@@ -14,7 +14,7 @@ from ..graph import fake_quant, ops
 from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node
 from ..graph.primitives import after
-from .grid import Grid, make_grid, with_integers
+from .grid import Grid, make_grid, on_device, with_integers
 
 # Operations whose results stay on the per-tensor grid of their input.
 _KEEP_GRID = ops.RESHAPES | {"relu", "max_pool1d", "max_pool2d", "max_pool3d", "getitem"}
@@ -47,7 +47,8 @@ def quantizer_grid(node: Node) -> Grid | None:
     """The fixed grid of a node that is a known quantizer."""
     if node.kind not in _READERS or node.op is None or any(map(_is_live, node.inputs[1:])):
         return None
-    return _READERS[node.kind](node)
+    grid = _READERS[node.kind](node)
+    return on_device(grid, node.device) if grid and node.device else grid
 
 
 def _is_live(node: Node) -> bool:

@@ -119,3 +119,11 @@ def scaled(grid: Grid, gain: Tensor) -> Grid | None:
     scale = torch.where(product == 0, scale.abs(), product.abs())
     result = make_grid(scale, zero, grid.qmin, grid.qmax, integers.dim())
     return result and dataclasses.replace(result, stored=(steps + zero).to(storage_type(grid)))
+
+
+def on_device(grid: Grid, device: torch.device) -> Grid:
+    if grid.scale.device == device:
+        return grid
+    stored = None if grid.stored is None else grid.stored.to(device)
+    scale, zero = grid.scale.to(device), grid.zero_point.to(device)
+    return dataclasses.replace(grid, scale=scale, zero_point=zero, stored=stored)

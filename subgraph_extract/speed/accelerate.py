@@ -15,9 +15,9 @@ from ..errors import ExtractionError
 from ..export.program import check_runs
 from ..modules.block import Block, folded
 from ..report import Report
-from ..support.contexts import exact_float32
 from ..support.inputs import as_arguments
-from ..support.models import device_of
+from ..support.models import clone, device_of, set_eval
+from ..support.state import keep_rng, measuring, under
 from ..support.tolerances import relative_error, tolerance
 from ..support.trees import leaves
 from . import kernels
@@ -28,6 +28,7 @@ _MARGIN = 0.95  # A candidate must beat the block by more than the clock's noise
 Maker = Callable[[], nn.Module]
 
 
+@under(keep_rng)
 def accelerate(
     block: nn.Module, example_inputs: Any, *, int8: bool = False, compile: bool = False
 ) -> nn.Module:
@@ -41,7 +42,9 @@ def accelerate(
     args, kwargs = as_arguments(example_inputs)
     inputs = (*args, *kwargs.values())
     device = device_of(block) or inputs[0].device
-    inputs = tuple(x.detach().to(device) for x in inputs)
+    inputs = tuple(x.detach().to(device, copy=True) for x in inputs)
+    block = clone(block)
+    set_eval(list(block.modules()))
     check_runs(block, inputs)
     modules, notes = {}, {}
     with torch.no_grad(), torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
@@ -94,6 +97,7 @@ def _compiled(module: nn.Module) -> nn.Module:
     return module
 
 
+@measuring
 def _disagreement(name: str, candidate: nn.Module, block: Any, inputs: tuple[Tensor, ...]) -> str:
     """On the example, and on noise: an example of zeros would hide any wrong weight."""
     generator = torch.Generator().manual_seed(0)
@@ -105,12 +109,9 @@ def _disagreement(name: str, candidate: nn.Module, block: Any, inputs: tuple[Ten
             trials = [(grid.snap(x),) for x in (inputs[0], noise)]
         else:
             trials.append((noise,))
-    with exact_float32():
-        for trial in trials:
-            for actual, expected in zip(
-                leaves(candidate(*trial)), leaves(block(*trial)), strict=True
-            ):
-                limit = INT8_TOLERANCE if name == "int8" else tolerance(expected.dtype)
-                if (error := relative_error(actual, expected)) > limit:
-                    return f"dropped: it differs from the block by {error:.1e}"
+    for trial in trials:
+        for actual, expected in zip(leaves(candidate(*trial)), leaves(block(*trial)), strict=True):
+            limit = INT8_TOLERANCE if name == "int8" else tolerance(expected.dtype)
+            if (error := relative_error(actual, expected)) > limit:
+                return f"dropped: it differs from the block by {error:.1e}"
     return ""

@@ -13,6 +13,7 @@ from ..errors import ExtractionError
 from ..graph import ops
 from ..modules.block import Block
 from ..released import Versioned
+from .watch import Watch
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _NO_ACTIVATION: Any = "none", [], ""
@@ -56,9 +57,10 @@ class _Prepared(Kernel):
         special = x.requires_grad or weight.requires_grad or torch.compiler.is_compiling()
         if special or not self.suits(x) or x.device != weight.device or x.dtype != weight.dtype:
             return super().run(block, x)
-        state = weight.data_ptr(), weight._version, id(block._parameters["bias"])
-        if self._cache[0] != state:
-            self._cache = state, self.prepare(block, x)
+        tensors = block._parameters.values()
+        if self._cache[0] is None or not self._cache[0].is_unchanged(tensors):
+            prepared = self.prepare(block, x)
+            self._cache = Watch(tensors), prepared
         return self._cache[1](x)
 
     def suits(self, x: Tensor) -> bool:
@@ -110,7 +112,7 @@ class Prepacked(_Prepared):
             op = dnn._convolution_pointwise
             geometry = _geometry(block, "padding stride dilation groups")
             packed = dnn._reorder_convolution_weight(weight, *geometry, shape)
-        op, arguments = op.default, (packed, block.bias, *geometry, *_NO_ACTIVATION)
+        op, arguments = op.default, (packed, _copy(block.bias), *geometry, *_NO_ACTIVATION)
         return lambda x: op(channels_last(x) if geometry else x, *arguments)
 
 
@@ -134,7 +136,7 @@ class Int8(_Prepared):
         else:
             op, geometry = dnn.qconv_pointwise, _geometry(block, "stride padding dilation groups")
             packed = dnn.qconv_prepack(steps.char(), scales, scale, zero, *geometry, shape)
-        weight = packed, scales, torch.zeros(len(steps), dtype=torch.int64), block.bias
+        weight = packed, scales, torch.zeros(len(steps), dtype=torch.int64), _copy(block.bias)
         arguments = scale, zero, *weight, *geometry, 1.0, 0, torch.float32, *_NO_ACTIVATION
         op, top = op.default, inputs.qmax - inputs.qmin
         return lambda x: op(_to_bytes(x, scale, zero, top), *arguments)
@@ -161,19 +163,24 @@ class CudaGraph(_Prepared):
                 torch.cuda.CUDAGraph(),
                 torch.cuda.Stream(),
             )
+            weight, bias = _copy(block.weight), _copy(block.bias)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):  # cuDNN chooses its algorithm, which cannot be recorded.
-                block.op(entry, block.weight, block.bias)
+                block.op(entry, weight, bias)
             torch.cuda.current_stream().wait_stream(side)
             with torch.cuda.graph(graph, stream=side):
-                result = block.op(entry, block.weight, block.bias)
+                result = block.op(entry, weight, bias)
 
-        def replay(x: Tensor) -> Tensor:
+        def replay(x: Tensor, kept_alive: Any = (weight, bias)) -> Tensor:
             entry.copy_(x)
             graph.replay()
             return result.clone()
 
         return replay
+
+
+def _copy(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().clone()
 
 
 def _geometry(block: Block, names: str) -> list[Any]:

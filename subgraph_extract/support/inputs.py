@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from .trees import leaves, map_tensors
+from .trees import keyed_leaves, leaves, map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -35,7 +35,7 @@ def as_arguments(inputs: Any) -> Arguments:
         arguments: Arguments = (), dict(inputs)
     else:
         arguments = (inputs if isinstance(inputs, tuple) else (inputs,)), {}
-    if isinstance(inputs, list) or not any(isinstance(x, Tensor) for x in leaves(arguments)):
+    if isinstance(inputs, list) or not tensors_in(arguments):
         raise ExtractionError(
             "Inputs must be a tensor, a tuple of positional arguments or a dict of keyword "
             f"arguments, with a tensor among them; got a {type(inputs).__name__}. "
@@ -44,9 +44,22 @@ def as_arguments(inputs: Any) -> Arguments:
     return arguments
 
 
-def specs_of(arguments: Arguments) -> Arguments:
+def specs_of(arguments: Any) -> Any:
     return map_tensors(arguments, lambda x: Spec(tuple(x.shape), x.dtype))
 
 
 def sample(specs: Any, device: torch.device | None) -> Any:
     return map_tensors(specs, lambda spec: spec.sample(device), Spec)
+
+
+def portable_specs(arguments: Arguments | None) -> Arguments | None:
+    """`None` if they hold objects of the user's, which a block must not depend on."""
+    plain = Tensor | bool | int | float | str | None
+    if arguments is None or not all(isinstance(x, plain) for x in leaves(arguments)):
+        return None
+    return specs_of(arguments)
+
+
+def form_of(inputs: Any) -> str:
+    """All about a batch but its tensors' values."""
+    return repr([(keys, specs_of(x)) for keys, x in keyed_leaves(inputs)])

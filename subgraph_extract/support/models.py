@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -134,3 +135,15 @@ def owner_of(root: nn.Module, path: str) -> tuple[Any, str]:
             owner.add_module(part, nn.Module())
         owner = getattr(owner, part)
     return owner, name
+
+
+def set_eval(modules: list[nn.Module]) -> None:
+    """As `.eval()`, also for exported modules, which refuse that."""
+    training = [module for module in modules if module.training]
+    for module in training:
+        if type(module).train is not nn.Module.train and not inner_module(module):
+            with contextlib.suppress(NotImplementedError):
+                if module.training:
+                    type(module).train(module, False)  # It may merge weights, as LoRA's does.
+    for module in training:
+        vars(module)["training"] = False

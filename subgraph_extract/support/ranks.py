@@ -1,11 +1,27 @@
-"""What calibration needs of `torch.distributed`. With one process, each call does nothing."""
+"""What calibration needs of `torch.distributed`. With one process, each call does nothing.
+
+Every exchange starts with `gather`, so that a rank that has failed can answer with its failure.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ..errors import ExtractionError
+
+
+class _Failure(NamedTuple):
+    message: str
+
+
+class OtherRankError(ExtractionError):
+    """All the ranks have heard of this failure."""
 
 
 def size() -> int:
@@ -16,14 +32,41 @@ def rank() -> int:
     return dist.get_rank() if size() > 1 else 0
 
 
+@contextlib.contextmanager
+def together(device: torch.device | None) -> Iterator[None]:
+    """If one rank fails in this block, for any reason, all the others raise too."""
+    on_gpu = size() > 1 and device is not None and device.type == "cuda"
+    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():  # NCCL sends from it.
+        try:
+            yield
+            gather(None)
+        except Exception as error:
+            if not isinstance(error, OtherRankError):
+                _exchange(_Failure(f"Rank {rank()} raised {type(error).__name__}: {error}"))
+            raise
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value."""
-    values = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value)
+    values = _exchange(value)
+    for other in values:
+        if isinstance(other, _Failure):
+            raise OtherRankError(other.message)
     return values
 
 
 def add_up(*tensors: Tensor) -> None:
-    for tensor in tensors if size() > 1 else ():
-        dist.all_reduce(tensor)
+    if size() > 1:
+        gather(None)
+        for tensor in tensors:
+            # NCCL reduces only on a GPU, and the other back ends are sure to on the CPU.
+            sent = tensor.cuda() if dist.get_backend() == "nccl" else tensor.cpu()
+            dist.all_reduce(sent)
+            tensor.copy_(sent)
+
+
+def _exchange(value: Any) -> list[Any]:
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value)
+    return values

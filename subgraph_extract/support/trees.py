@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import argparse
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+import types
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_CONTAINERS = (list, tuple, dict, slice)
+_CALL_CONTAINERS = (list, tuple, dict, slice)
+_SEQUENCES = (list, tuple, deque)
+_MAPPINGS = (dict, types.MappingProxyType)
+_STANDARD_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+_NEVER_RECORDS = (Tensor, type, enum.Enum, types.ModuleType, types.FunctionType)
+_CLOSED_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", __name__.partition(".")[0]}
+_HEAP_TYPE = 1 << 9
+Keys = tuple[Any, ...]
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to everything inside the containers that calls take."""
-    if not isinstance(value, _CONTAINERS):
+    """Apply `function` to everything inside the containers that torch's calls take."""
+    if not isinstance(value, _CALL_CONTAINERS):
         return function(value)
     if isinstance(value, list):
         return [map_leaves(item, function) for item in value]
@@ -30,25 +44,83 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def map_tensors(value: Any, function: Callable[[Any], Any], kind: type = Tensor) -> Any:
-    """Replace the tensors in a user's containers, keeping the containers' types."""
+def is_record(value: object) -> bool:
+    """Whether an object's attributes are a user's data. Those of a lock or a logger are not."""
+    return _is_record_type(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_record_type(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    if issubclass(kind, _NEVER_RECORDS) or package == __name__.partition(".")[0]:
+        return False
+    if dataclasses.is_dataclass(kind) or issubclass(kind, _STANDARD_RECORDS):
+        return True
+    made_by_exec = package == "builtins" and bool(kind.__flags__ & _HEAP_TYPE)
+    return made_by_exec or package not in _CLOSED_PACKAGES
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    """A new dict, which has those in slots too."""
+    state = object.__getstate__(record) if hasattr(type(record), "__slots__") else None
+    slots = state[1] if isinstance(state, tuple) else {}
+    return {**getattr(record, "__dict__", {}), **slots}
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
+    if isinstance(value, _MAPPINGS):
+        return dict(value.items())
+    if is_record(value) and not isinstance(value, nn.Module):
+        return attributes_of(value) or None
+    return None
+
+
+def _rebuilt(value: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(value, deque):
+        return type(value)(children.values(), value.maxlen)
+    if isinstance(value, _SEQUENCES):
+        return getattr(value, "_make", type(value))(list(children.values()))
+    if type(value) in _MAPPINGS:
+        return type(value)(children)
+    twin = copy.copy(value)
+    for key, child in children.items():
+        if isinstance(value, dict):
+            twin[key] = child
+        if not isinstance(value, dict) or key in getattr(twin, "__dict__", ()):
+            object.__setattr__(twin, key, child)
+    return twin
+
+
+def keyed_leaves(value: Any, keys: Keys = (), outer: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """All that is in a user's containers and objects, each with the keys that lead to it."""
+    children = None if isinstance(value, Tensor) else _children(value)
+    if children is None:
+        yield keys, value
+    elif id(value) not in outer:
+        for key, child in children.items():
+            yield from keyed_leaves(child, (*keys, key), (*outer, id(value)))
+
+
+def map_tensors(
+    value: Any, function: Callable[[Any], Any], kind: type = Tensor, outer: Keys = ()
+) -> Any:
+    """A copy of a user's containers and objects, with the tensors replaced."""
     if isinstance(value, kind):
         return function(value)
-    if type(value) is dict:
-        return {key: map_tensors(item, function, kind) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [map_tensors(item, function, kind) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    return torch.utils._pytree.tree_map_only(kind, function, value)
+    children = _children(value)
+    if children is None or id(value) in outer:
+        return value
+    outer = (*outer, id(value))
+    return _rebuilt(value, {k: map_tensors(x, function, kind, outer) for k, x in children.items()})
+
+
+def named_tensors(value: Any, kind: Any = Tensor) -> dict[str, Any]:
+    """By names such as "mask" and "features.0", in the order in which a recording numbers them."""
+    found = keyed_leaves(value)
+    return {".".join(map(str, keys)): leaf for keys, leaf in found if isinstance(leaf, kind)}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """In the order in which a recording numbers its inputs."""
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, collect)
-    return found
+    return [leaf for _, leaf in keyed_leaves(value) if isinstance(leaf, Tensor)]

@@ -12,7 +12,7 @@ from ..extraction import program_of, source_of
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..report import Report
-from ..support.models import NNCF_HOOKS, clone, is_a, named_modules, unwrap
+from ..support.models import NNCF_HOOKS, clone, is_a, named_modules, set_eval, unwrap
 from . import fold_eager, fold_fx
 from .absorb import Unfoldable, check_wiring
 
@@ -42,20 +42,30 @@ def _fold(
     model, folded = _copy(source), []
     program = program_of(model, inputs)
     while names := [n for n, match in program.matches.items() if match.norm and n not in barred]:
-        try:
-            model, program, done = _attempt(model, program, names, inputs, barred)
-        except ExtractionError:  # The model's code needs something that is gone. Find out what.
-            done = []
-            for name in names:
-                try:
-                    model, program, one = _attempt(model, program, [name], inputs, barred)
-                    done += one
-                except ExtractionError as error:
-                    barred[name] = f"the model needs it: {str(error).splitlines()[0]}"
+        model, program, done = _fold_what_works(model, program, names, inputs, barred)
         folded += done
         if not done:
             break
     return model, program, folded
+
+
+def _fold_what_works(
+    model: nn.Module, program: Program, names: list[str], inputs: Any, barred: dict[str, str]
+) -> tuple[nn.Module, Program, list[str]]:
+    """If the model's code needs something that is gone, find out what by halving."""
+    try:
+        return _attempt(model, program, names, inputs, barred)
+    except ExtractionError as error:
+        rest = [name for name in names if name not in barred]
+        if len(rest) == 1 and rest == names:
+            barred[rest[0]] = f"the model needs it: {str(error).splitlines()[0]}"
+            return model, program, []
+    parts = [rest] if rest != names else [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
+    done: list[str] = []
+    for part in filter(None, parts):
+        model, program, more = _fold_what_works(model, program, part, inputs, barred)
+        done += more
+    return model, program, done
 
 
 def _attempt(
@@ -78,7 +88,15 @@ def _attempt(
     if not done:
         return model, program, []
     editor.finish()
-    after = program_of(result, inputs)
+    try:
+        after = program_of(result, inputs)
+    except ExtractionError:
+        if isinstance(editor, fold_eager.Folder):
+            read = editor.attribute_readers(lambda: program_of(result, inputs))
+            barred |= {
+                name: f"the model needs it: its code reads .{key}" for name, key in read.items()
+            }
+        raise
     if len(after.matches) != len(program.matches):
         raise ExtractionError("other layers run without it")
     for old, new in zip(program.matches.values(), after.matches.values(), strict=True):
@@ -91,8 +109,7 @@ def _attempt(
 
 def _copy(model: nn.Module) -> nn.Module:
     result = clone(model)
-    for module in result.modules():
-        module.training = False
+    set_eval(list(result.modules()))
     return result
 
 

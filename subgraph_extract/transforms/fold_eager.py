@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
+from ..errors import ExtractionError
 from ..graph.node import Call, Node
 from ..matching.layers import Match, constants_of, consumers
 from ..matching.program import Program
@@ -20,6 +24,7 @@ from .absorb import (
     holds_plainly,
     remainder,
 )
+from .unrun_code import UnrunCode
 
 
 class Folder:
@@ -33,10 +38,53 @@ class Folder:
         for match in program.matches.values():
             if match.norm:
                 self.pairs[self._paths(match)].append(match)
-        # A module around which the code branched may be used in other ways on other inputs.
-        self.branching = {g.call for g in self.tape.guards if g.args[0].kind != "len"}
+        self.unrun = UnrunCode(model, self.tape)
+        self.norms: dict[nn.Module, str] = {}
+        """The batch norms that go, each with its layer's name."""
+        self._outcomes: dict[tuple[str, str], FoldedTensors | Unfoldable] = {}
 
     def fold(self, match: Match) -> FoldedTensors:
+        """All the calls of a shared pair are folded by its first."""
+        paths = self._paths(match)
+        if paths not in self._outcomes:
+            try:
+                self._outcomes[paths] = self._fold_pair(match)
+            except Unfoldable as reason:
+                self._outcomes[paths] = reason
+        if isinstance(outcome := self._outcomes[paths], Unfoldable):
+            raise Unfoldable(str(outcome))
+        return outcome
+
+    def finish(self) -> None:
+        for parent in self.modules.values():
+            for name, child in parent._modules.items():
+                parent._modules[name] = self.swaps.get(child, child)  # type: ignore[arg-type]
+
+    def attribute_readers(self, run: Callable[[], Any]) -> dict[str, str]:
+        """By layer, an attribute of its vanished batch norm that the model's code reads in `run`.
+
+        That uses the folded model up.
+        """
+        found: dict[str, str] = {}
+
+        def watch(rest: nn.Module, norm: nn.Module, layer: str) -> None:
+            def look_up(self: nn.Module, name: str) -> Any:
+                try:
+                    return nn.Module.__getattr__(self, name)
+                except AttributeError:
+                    value = getattr(norm, name)
+                    found[layer] = name
+                    return value
+
+            rest.__class__ = type("Watched", (type(rest),), {"__getattr__": look_up})
+
+        for norm, layer in self.norms.items():
+            watch(self.swaps[norm], norm, layer)
+        with contextlib.suppress(ExtractionError):
+            run()
+        return found
+
+    def _fold_pair(self, match: Match) -> FoldedTensors:
         owner, norm = (self.modules[path] for path in self._paths(match))
         self._check_exclusive(match)
         if norm._forward_hooks or norm._forward_pre_hooks:
@@ -47,22 +95,16 @@ class Folder:
             give(owner, tensors)
         else:
             self.swaps[owner] = as_block(match, self.tape.calls[match.node.call], tensors)
-        self.swaps[norm] = rest
+        self.swaps[norm], self.norms[norm] = rest, match.name
         return tensors
-
-    def finish(self) -> None:
-        for parent in self.modules.values():
-            for name, child in parent._modules.items():
-                parent._modules[name] = self.swaps.get(child, child)  # type: ignore[arg-type]
 
     def _paths(self, match: Match) -> tuple[str, str]:
         """The modules that hold the layer's weight and the batch norm."""
         call = self.tape.calls[match.node.call]
         borrowed = match.weight.kind == "constant" and not call.builtin
         owner = match.weight.name.rpartition(".")[0] if borrowed else call.path
-        return owner if owner in self.modules else call.path, self.tape.calls[
-            match.norm[0].call
-        ].path
+        norm = self.tape.calls[match.norm[0].call].path
+        return (owner if owner in self.modules else call.path), norm
 
     def _check_exclusive(self, match: Match) -> None:
         """The layer and the batch norm must only ever be used together."""
@@ -72,19 +114,14 @@ class Folder:
             raise Unfoldable("it is also used after something else")
         nodes = {node for member in group for node in (member.node, *member.norm)}
         held = [n for node in nodes for n in node.inputs if not n.depends and n.shape is not None]
-        for constant in {c for node in held for c in constants_of(node)}:
+        for constant in {c for node in set(held) for c in constants_of(node)}:
             for user in set(consumers(self.tape, constant)) - nodes:
                 if not self._has_own_reference(user, (owner, norm)):
                     raise Unfoldable(f"{constant.name!r} is also used by {user.name!r}")
         for member in group:
             check_wiring(member)
-            for call in self.tape.enclosing(member.node):
-                if call.name in self.branching and member.norm[0] in call:
-                    raise Unfoldable(
-                        f"the code of {call.name or 'the model'!r} branches on its input"
-                    )
-                if member.norm[0] in call:
-                    break
+            if objection := self.unrun.objection(member, (owner, norm)):
+                raise Unfoldable(objection)
 
     def _has_own_reference(self, user: Node, paths: tuple[str, str]) -> bool:
         """Whether a tied tensor is read through another module, which will keep the old one."""

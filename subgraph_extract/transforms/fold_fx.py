@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Folder:
         self.model, self.graph, self.tape = model, model.graph, program.tape
         self.origins: dict[int, fx.Node] = {}
         """The graph's node for each index on the tape."""
+        self.renamed: Counter[str] = Counter()
         self.readers: dict[str, set[fx.Node]] = defaultdict(set)
         """The nodes that use the attribute at a path, or anything inside it."""
         for node in self.graph.nodes:
@@ -108,8 +109,10 @@ class Folder:
     def _store(self, path: str, value: Any, replace: bool = False) -> str:
         """Put a module or a parameter at `path`, or at a free path like it."""
         owner, name = owner_of(self.model, path)
+        stem = name
         while hasattr(owner, name) and not replace:
-            name += "_folded"
+            self.renamed[path] += 1
+            name = f"{stem}_folded" + (f"_{self.renamed[path]}" if self.renamed[path] > 1 else "")
         if hasattr(owner, name):
             delattr(owner, name)
         setattr(owner, name, value)

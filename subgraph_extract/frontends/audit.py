@@ -1,0 +1,119 @@
+"""The last net: replays a tape beside a second run of its source, in which sizes are plain.
+
+Wherever a tensor enters or leaves a module, the two must agree. The replay then goes on from the
+source's own value, so that each stretch is judged alone, and rounding ties do not spread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph import ops
+from ..graph.interpreter import Cursor, Interpreter, Values, run_node
+from ..graph.node import Depends, Node, Tape, ancestors
+from ..support.state import keep_rng, under
+from ..support.tolerances import relative_error, tolerance
+from .memory import is_dense
+from .recorder import Recorder
+
+REASON = (
+    "a second run of the model on the same inputs gave other values here, so its code depends on "
+    "something that cannot be recorded, such as the grad mode, the clock or a global variable"
+)
+_TIES = 1e-3
+"""The share of the energy that may differ after a quantizer, which rounds ties its own way."""
+
+
+class _Unknown:
+    """Stands for a value that cannot be replayed."""
+
+
+class Audit(Recorder):
+    """Record the source under this. Then `wrong` lists the nodes of `tape` that differ."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__(symbolic=False)
+        self.wrong: list[Node] = []
+        self._tape, self._cursor = tape, Cursor({})
+        self._expected = {key: nodes for key, nodes in tape.boundaries() if nodes}
+        kept = [node for nodes in self._expected.values() for node in nodes.values()]
+        writes = [node for node in tape.nodes if node.writes and node.depends]
+        needed = ancestors([*kept, *writes], self._is_given)
+        self._interpreter = Interpreter([n for n in needed if n.kind != "input"], tape.outputs)
+        self._judged: set[Node] = set(tape.inputs)
+
+    def add_input(self, tensor: Tensor, name: str = "") -> Node:
+        twin = self._tape.inputs[len(self.builder.tape.inputs)]
+        self._cursor.values[twin.index] = tensor.detach().clone()
+        return super().add_input(tensor, name)
+
+    @torch.no_grad()
+    def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
+        expected = self._expected.pop((call, side), {})
+        for name, node in sorted(expected.items(), key=lambda item: item[1].index):
+            if node.depends and node not in self._judged:
+                self.watcher.without(under(keep_rng)(self._judge), node, tensors.get(name))
+
+    def _judge(self, node: Node, truth: Tensor | None) -> None:
+        found = ancestors([node], lambda n: n in self._judged or n.depends is not Depends.DATA)
+        stretch = [n for n in found if n.depends is Depends.DATA and n not in self._judged]
+        value = self._replay(node)
+        if value is None:
+            return
+        self._judged.add(node)
+        if truth is None:
+            self.wrong += stretch
+            return
+        if value is not _Unknown and not _is_plain(value, truth):
+            return
+        if value is not _Unknown and torch.equal(value, truth):
+            return
+        if not (value is _Unknown or any(map(ops.is_random, stretch))):
+            self.wrong += [] if _agree(value, truth, stretch) else stretch
+        if node.index in self._cursor.values:
+            self._adopt_truth(node, truth)
+
+    def _adopt_truth(self, node: Node, truth: Tensor) -> None:
+        """In place if a later write to its memory has to show."""
+        value = self._cursor.values[node.index]
+        if node.base in self._interpreter.written and getattr(value, "shape", None) == truth.shape:
+            with contextlib.suppress(RuntimeError):  # It is expanded.
+                value.copy_(truth)
+                return
+        self._cursor.values[node.index] = truth.detach().as_subclass(Tensor).clone()
+
+    def _replay(self, node: Node) -> Any:
+        """`None` if it was passed and freed: then a later boundary judges it."""
+        result = self._interpreter.run(self._cursor, self._compute, node.index + 1)
+        just_made = self._interpreter.nodes[self._cursor.position - 1] is node
+        return self._cursor.values.get(node.index, result if just_made else None)
+
+    def _is_given(self, node: Node) -> bool:
+        return not node.depends and node.value is not None
+
+    def _compute(self, node: Node, values: Values) -> object:
+        if self._is_given(node):
+            return self._interpreter.private(node, node.value)
+        if node.op is not None and not node.opaque:
+            with contextlib.suppress(Exception):  # It got an unknown value.
+                return run_node(node, values)
+        return _Unknown
+
+
+def _is_plain(*values: Any) -> bool:
+    return all(isinstance(x, Tensor) and is_dense(x) and not x.is_quantized for x in values)
+
+
+def _agree(value: Tensor, truth: Tensor, stretch: list[Node]) -> bool:
+    if value.shape != truth.shape or value.dtype != truth.dtype:
+        return False
+    if relative_error(value, truth) <= tolerance(truth.dtype):
+        return True
+    if not any(node.kind in ops.QUANTIZERS for node in stretch):
+        return False
+    noise, signal = (value - truth).float().square().sum(), truth.float().square().sum()
+    return bool(noise <= _TIES * signal)

@@ -1,0 +1,26 @@
+"""What differs between devices."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+
+@functools.cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's MPS has no float64."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(widest_float(tensor.device))
+
+
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)

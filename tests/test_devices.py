@@ -1,0 +1,69 @@
+"""Nothing stays behind when a model, a block or a file changes device."""
+
+import pytest
+import torch
+from torch import nn
+
+import subgraph_extract as se
+from subgraph_extract.cli.models import load_program
+from subgraph_extract.cli.outputs import write_program
+from subgraph_extract.support.devices import widest_float
+
+from .helpers import Net, Small, close, images, nncf_quantized, whole
+from .test_onnx import run
+
+
+@pytest.fixture
+def models(device):
+    model, x = Small(), images(8)
+    quantized = nncf_quantized(model, [x], 4)
+    return model.to(device), quantized.to(device), x
+
+
+def test_grids_follow_their_block(models, device):
+    _, quantized, x = models
+    block = se.extract_layers(quantized, x)["up"]
+    for place in (device, torch.device("cpu")):
+        layer = block.to(place).layer
+        tensors = layer.grid.scale, layer.grid.integers(), layer.input_grid.zero_point
+        assert {tensor.device for tensor in tensors} == {place}
+
+
+def test_a_quantized_block_exports(models, tmp_path):
+    _, quantized, x = models
+    block = se.extract_layers(quantized, x, batchnorm="folded")["conv"]
+    se.export_onnx(block, x, tmp_path / "block.onnx")
+    close(run(tmp_path / "block.onnx", x), block.cpu()(x))
+
+
+def centred():
+    mean = lambda x: torch.tensor([0.4, 0.5, 0.6]).view(3, 1, 1).type_as(x)  # noqa: E731
+    return Net(
+        lambda m, x: m.conv(x - mean(x)) + torch.ones(8, device=x.device), conv=nn.Conv2d(3, 2, 1)
+    )
+
+
+def test_a_region_follows_its_input(device):
+    model, x = centred(), images()
+    close(whole(model, x).to(device)(x.to(device)).cpu(), model(x))
+
+
+def test_a_pt2_file_is_saved_for_the_cpu_and_moves(device, tmp_path):
+    model, x, path = centred(), images(), tmp_path / "region.pt2"
+    expected = model(x)
+    write_program(whole(model.to(device), x), x, path)
+    close(torch.export.load(path).module()(x), expected)
+    close(load_program(path, device)(x.to(device)).cpu(), expected)
+
+
+def test_a_device_without_float64(models, monkeypatch):
+    model, quantized, x = models
+    monkeypatch.setenv("NO_FLOAT64", "1")
+    widest_float.cache_clear()
+    try:
+        assert se.verify(quantized, x, batchnorm="folded").ok
+        assert se.compare(model, quantized, [x]).summary["output_sqnr"] > 10
+        better = se.calibrate(model, quantized, [x], progress=False)
+        assert better.calibration_report["conv"]["changed"] > 0
+    finally:
+        widest_float.cache_clear()
