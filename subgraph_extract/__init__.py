@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .export.onnx_file import export_onnx
     from .extraction import Graph, extract_layers, extract_model, trace
     from .matching.layers import Layer
+    from .matching.quantizers import Quantizer
     from .modules.block import Block
     from .quantizers.grid import Grid
     from .report import Report
@@ -32,6 +33,7 @@ __all__ = [
     "Grid",
     "GuardError",
     "Layer",
+    "Quantizer",
     "Report",
     "accelerate",
     "calibrate",
@@ -59,6 +61,7 @@ _HOMES = {
     "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
     "quantizers.grid": ["Grid"],
     "matching.layers": ["Layer"],
+    "matching.quantizers": ["Quantizer"],
     "modules.block": ["Block"],
     "analysis.verify": ["verify"],
     "report": ["Report"],

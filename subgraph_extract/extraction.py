@@ -10,9 +10,10 @@ from .errors import ExtractionError, check_choice, check_names
 from .frontends import lower
 from .graph.interpreter import evaluate
 from .graph.node import Depends, Tape
-from .matching import cuts
 from .matching.layers import Layer, Match
 from .matching.program import Program
+from .matching.quantizers import Quantizer
+from .matching.selection import select
 from .modules.block import Block
 from .modules.build import BATCHNORM_MODES, build_block, build_region
 from .released import stamped, upgraded
@@ -36,6 +37,11 @@ class Graph:
     def layers(self) -> list[Layer]:
         """In execution order."""
         return [match.layer for match in self._program.matches.values()]
+
+    @property
+    def quantizers(self) -> dict[str, Quantizer]:
+        """Of weights, biases and activations, by name, in execution order."""
+        return {name: match.quantizer for name, match in self._program.quantizers.items()}
 
     def to_networkx(self) -> networkx.DiGraph[str]:
         """The nodes by name, with `kind`, `module`, `shape` and `constant`, and their edges."""
@@ -101,16 +107,10 @@ def extract_model(
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
     names = check_names("input_nodes", input_nodes), check_names("output_nodes", output_nodes)
     program = program_of(model, example_inputs, audited=True)
-    starts, stops = ([program.names.resolve(name) for name in end] for end in names)
-    inputs, outputs = cuts.ends(starts, stops)
-    span = min(call.start for call in starts), max(call.stop for call in stops)
-    if len(inputs) == len(outputs) == 1:
-        layers = {match.node: name for name, match in program.matches.items()}
-        match = cuts.single_layer(program.tape, inputs[0], outputs[0], layers)
-        if match and not cuts.branches_around(match, inputs[0], *span):
-            return build_block(match, batchnorm)
-    cut = cuts.cut(program.tape, inputs, outputs, *span)
-    return build_region(cut, program.matches.values(), batchnorm)
+    selection = select(program, *names)
+    if match := selection.single_layer():
+        return build_block(match, batchnorm)
+    return build_region(selection.cuts(), program.matches.values(), batchnorm)
 
 
 @under(pause_gc)

@@ -16,7 +16,7 @@ from .errors import ExtractionError, check_names
 from .frontends import nncf3
 from .graph import ops
 from .graph.interpreter import evaluate
-from .matching.layers import constants_of
+from .graph.node import constants_of
 from .matching.program import Program
 from .modules.block import Block
 from .support.models import as_module, unwrap

@@ -49,7 +49,7 @@ def _region(state: State) -> None:
     inputs = state.pop("_inputs")
     sizes = dict(zip(inputs, state.pop("_sizes"), strict=True))
     cut = Cut(state.pop("_nodes"), inputs, state.pop("_outputs"), sizes, state.pop("_ranked"))
-    state.update(_cut=cut, _interpreter=Interpreter(cut.nodes, cut.outputs))
+    state.update(_cuts=[cut], _interpreters=[Interpreter(cut.nodes, cut.outputs)])
     del state["_freed"], state["_written"]
 
 

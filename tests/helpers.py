@@ -1,6 +1,8 @@
 """Small models, and ways to get the truth from a source without this library."""
 
 import contextlib
+import copy
+import itertools
 
 import torch
 from torch import nn
@@ -72,8 +74,6 @@ def images(count=2, size=8):
 
 
 def nncf_quantized(model, data, bits=8, **advanced):
-    import copy
-
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
 
@@ -94,8 +94,6 @@ def nncf_graph(model, x):
 
 def pt2e(model, x, qat=False, convert=True):
     """The model with per-channel int8 weights and per-tensor activations, by torchao."""
-    import copy
-
     from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
     from torchao.testing.pt2e._xnnpack_quantizer import (
         XNNPACKQuantizer,
@@ -160,3 +158,55 @@ def unchanged(*models):
 
 def whole(model, inputs, **options):
     return se.extract_model(model, [""], [""], example_inputs=inputs, **options)
+
+
+def by_torchao(model, config):
+    from torchao.quantization import quantize_
+
+    quantize_(model := copy.deepcopy(model), config)
+    return model
+
+
+def compressed(model, data, mode, **options):
+    import nncf
+
+    options.update(mode=nncf.CompressWeightsMode[mode], dataset=nncf.Dataset(data))
+    return nncf.compress_weights(copy.deepcopy(model), **options)
+
+
+def mlp(*widths):
+    widths = widths or (64, 64, 32)
+    layers = nn.Sequential()
+    for pair in itertools.pairwise(widths):
+        layers.extend([nn.Linear(*pair), nn.GELU()])
+    return Net(lambda m, x: m.layers(x), layers=layers[:-1])
+
+
+def tokens(count=128, width=64):
+    """Features that move together, so that calibration has something to gain."""
+    return 0.5 + torch.randn(count, 1) + 0.3 * torch.randn(count, width)
+
+
+@torch.no_grad()
+def output(model, batch):
+    result = model(**batch) if isinstance(batch, dict) else model(batch)
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
+def sqnr(model, reference, data):
+    actual, expected = (flat([output(m, x) for x in data]).float() for m in (model, reference))
+    actual, expected = actual[expected.isfinite()], expected[expected.isfinite()]
+    return float(10 * torch.log10(expected.square().sum() / (actual - expected).square().sum()))
+
+
+def llama(layers=2, **options):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 64, "use_cache": False}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, **sizes | heads | options)
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def sentences(count=2, length=6):
+    return {"input_ids": torch.randint(50, (count, length))}

@@ -56,7 +56,7 @@ def test_nncf_fx_back_end():
     [
         ({"mode": nncf.CompressWeightsMode.INT8_ASYM}, {8}),
         ({"mode": nncf.CompressWeightsMode.INT8_SYM}, {8}),
-        ({"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 4, "all_layers": True}, {8}),
+        ({"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 4, "all_layers": True}, {4, 8}),
         ({"mode": nncf.CompressWeightsMode.INT4_SYM, "group_size": -1, "all_layers": True}, {4, 8}),
     ],
 )
@@ -142,10 +142,9 @@ def test_real_int8_kernels_are_skipped_with_a_reason():
         assert all("int8" in reason for reason in graph.skipped.values())
 
 
-def test_fused_attention_is_skipped_with_a_reason():
-    graph = se.trace(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 3, 8))
-    assert [layer.name for layer in graph.layers] == ["linear1", "linear2"]
-    assert "fused" in graph.skipped["self_attn"]
+def test_recurrent_layers_are_skipped_with_a_reason():
+    graph = se.trace(nn.Sequential(nn.LSTM(8, 2)), torch.randn(2, 3, 8))
+    assert not graph.layers and "fused" in graph.skipped["0"]
 
 
 def test_lora_is_one_layer():

@@ -26,6 +26,8 @@ def capture(
 ) -> Iterator[Tapped]:
     """For each batch, `{name: (input, output)}`: copies of the tensors at each block's edges.
 
+    A name may be a module's path. Its input is a tuple if its region takes several.
+
     `transform` turns an item of `data` into the model's inputs. A layer in a branch that a batch
     does not take is absent from that batch's dict.
     """
@@ -54,8 +56,9 @@ def _running(program: Program, names: list[str] | None) -> list[str]:
     """The layers, without those in a branch that was not taken."""
     if names is None:
         return list(program.matches)
-    modules = named_modules(source_of(program))
-    idle = {path for path, m in modules if path not in program.tape.calls and hasattr(m, "weight")}
+    paths = {path for path, _ in named_modules(source_of(program))}
+    entered = {path.rsplit(".", n)[0] for path in program.tape.calls for n in range(3)}
+    idle = paths - entered
     order = {name: position for position, name in enumerate(program.matches)}
     running = [name for name in names if name in order or name not in idle]
     return sorted(running, key=lambda name: order.get(name, len(order)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,11 +10,14 @@ from torch import nn
 
 from ..errors import ExtractionError, check_choice
 from ..extraction import Graph, extract_layers, program_of, source_of
+from ..matching.program import Program
 from ..modules.build import BATCHNORM_MODES
-from ..report import Report
+from ..modules.region import Region, cut_of
+from ..report import Report, Row
 from ..support.state import measuring
-from ..support.tolerances import relative_error, tolerance
-from .taps import Taps
+from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
+from ..support.trees import tensors_in
+from .taps import Taps, Tensors
 
 
 class Parity(Report):
@@ -33,7 +37,7 @@ def verify(
 ) -> Parity:
     """Feed each block the input that its layer gets in the source, and compare the outputs.
 
-    `blocks` are checked in place of freshly extracted ones.
+    `blocks` are checked in place of freshly extracted ones. A region goes under its module's path.
     """
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
     if example_inputs is None:
@@ -50,9 +54,19 @@ def verify(
                 f"The model did not run {name!r} again on the same inputs. "
                 "Seed or remove the randomness in its control flow."
             )
-        x, expected = tapped.pop(name)
-        error, limit = relative_error(block(x), expected), tolerance(expected.dtype)
-        kind = program.matches[name].node.kind
-        rows.append({"name": name, "kind": kind, "error": error, "tolerance": limit})
-        rows[-1]["ok"] = error <= limit
+        rows.append(_row(program, name, block, *tapped.pop(name)))
     return Parity(rows, program.skipped, ok=bool(rows) and all(row["ok"] for row in rows))
+
+
+def _row(program: Program, name: str, module: nn.Module, x: Tensors, y: Tensors) -> Row:
+    """Where a region has quantizers on its activations, a few values may be a step away."""
+    actual, expected = tensors_in(module(*tensors_in(x))), tensors_in(y)
+    pairs = list(zip(actual, expected, strict=False))
+    error = (
+        max(relative_error(*pair) for pair in pairs) if len(actual) == len(expected) else math.inf
+    )
+    limit = max(tolerance(tensor.dtype) for tensor in expected)
+    if limit < error < math.inf and isinstance(module, Region) and cut_of(module).rounds():
+        error, limit = max(rms_error(*pair) for pair in pairs), max(limit, TIES_TOLERANCE)
+    kind = program.matches[name].node.kind if name in program.matches else "region"
+    return {"name": name, "kind": kind, "error": error, "tolerance": limit, "ok": error <= limit}

@@ -28,7 +28,9 @@ def integer_bounds(weight: Node, grid: Grid, zeros: Tensor) -> IntegerBounds:
 
     def unreachable(wanted: Tensor) -> Tensor:
         reached = evaluate(weight, invert(weight, wanted * scale))
-        return (reached / scale - wanted).abs() > grid.slack(reached.dtype)
+        return (reached / scale - wanted).abs() > 0.25 + wanted.abs() * torch.finfo(
+            reached.dtype
+        ).eps
 
     low, high = ((end - zero).expand_as(steps) for end in (grid.qmin, grid.qmax))
     pinned = zeros & (steps == 0)

@@ -144,7 +144,8 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="timm:NAME, torchvision:NAME, package.module:factory, file.py:factory or a .pt2 file",
+        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, package.module:factory, "
+        "file.py:factory or a .pt2 file",
     )
     add(
         "--config",
@@ -177,7 +178,12 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help="such as 1x3x224x224; by default, what the model or the data knows",
     )
-    add("--data", type=Path, metavar="PATH", help="a folder of images, or a file of tensors")
+    add(
+        "--data",
+        type=Path,
+        metavar="PATH",
+        help="a folder of images, a file of tensors, or text for an hf: model",
+    )
     add(
         "--samples",
         type=count,
@@ -194,6 +200,7 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         add("--batchnorm", choices=["frozen", "folded", "omitted"], default="frozen")
     if name == "extract":
         add("--format", choices=["pt2", "onnx"], default="pt2")
+        add("--region", nargs="+", metavar="MODULE", help="write each of these modules as one file")
         add("--output", type=Path, metavar="DIR")
     if name in ("compare", "calibrate"):
         add(

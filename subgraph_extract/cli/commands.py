@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.verify import verify
 from ..calibration.calibrate import calibrate
 from ..errors import ExtractionError, suggest
-from ..extraction import layer_report, program_of
+from ..extraction import extract_model, layer_report, program_of
 from ..modules.block import Block
 from ..modules.build import build_block
 from ..report import Report
@@ -52,8 +53,15 @@ def _list(job: Job) -> Report:
 def _extract(job: Job) -> Report:
     options = job.options
     outputs.check_free(options.output / outputs.MANIFEST, options.overwrite)
-    blocks, skipped = _blocks(job)
-    return outputs.write_blocks(blocks, skipped, options)
+    blocks, skipped = _blocks(job) if options.layers or not options.region else ({}, {})
+    items = {name: outputs.block_item(block) for name, block in blocks.items()}
+    if options.region:
+        program = program_of(job.subject, job.example, audited=True)
+        captured = next(capture(job.subject, [job.example], options.region))
+        for path in options.region:
+            region = extract_model(program, [path], [path], batchnorm=options.batchnorm)
+            items[path] = outputs.region_item(region, *captured[path])
+    return outputs.write_modules(items, skipped, options)
 
 
 def _verify(job: Job) -> Report:

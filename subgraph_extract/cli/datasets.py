@@ -17,13 +17,15 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 from ..errors import ExtractionError, quoted
 from ..support import ranks
 from ..support.trees import map_tensors
+from . import hugging_face
 from .config import construct, locate, split
 from .images import MEAN, STD, ImageFolder, normalised
 from .models import image_channels, preprocessing
 from .tensor_files import read_tensors
 
 _SAMPLES, _BATCH = 128, 8
-_INPUT_KEYS = ("inputs", "input", "images", "x", "data")
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
+_INPUT_KEYS = ("input_ids", "pixel_values", "inputs", "input", "images", "x", "data")
 
 
 class Batches:
@@ -36,7 +38,7 @@ class Batches:
         shape: tuple[int, ...] | None,
         device: torch.device,
     ) -> None:
-        self.device, self.limit = device, options.samples or _SAMPLES
+        self.model, self.device, self.limit = model, device, options.samples or _SAMPLES
         self.dataset = _dataset(options, model, shape)
         if hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__"):
             size = len(self.dataset)
@@ -74,7 +76,7 @@ class Batches:
         try:
             for _, batch in zip(range(len(self)), loader, strict=False):
                 batch = batch[0] if isinstance(batch, list | tuple) else batch
-                yield map_tensors(batch, lambda x: x.to(self.device))
+                yield as_inputs(self.model, map_tensors(batch, lambda x: x.to(self.device)))
         except Exception as error:  # From a worker, its message has a traceback in front.
             last = str(error).strip().rpartition("\n")[2].rpartition("ExtractionError: ")[2]
             ours = isinstance(error, ExtractionError)
@@ -83,7 +85,21 @@ class Batches:
             ) from error
 
 
+def as_inputs(model: nn.Module, batch: Any) -> Any:
+    """Models of the transformers library take theirs by name."""
+    if isinstance(batch, Tensor) and hugging_face.is_pretrained_model(model):
+        return hugging_face.as_inputs(model, batch)
+    return batch
+
+
 def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
+    if options.data is not None and options.data.suffix.lower() in _TEXT_SUFFIXES:
+        if getattr(model, "main_input_name", None) != "input_ids":
+            raise ExtractionError(
+                f"{options.data} is text, which is for hf: models that take tokens."
+            )
+        length = shape[-1] if shape else hugging_face.TOKENS
+        return TensorDataset(hugging_face.token_runs(model, options.data, length))
     if options.data is None:
         kind, arguments = split("dataset", options.sections["dataset"])
     else:

@@ -14,8 +14,9 @@ from ..errors import ExtractionError
 from ..support.inputs import Spec, sample
 from ..support.models import clone
 from ..support.trees import map_tensors
+from . import hugging_face
 from .checkpoints import Checkpoint, read_checkpoint, restore
-from .datasets import Batches
+from .datasets import Batches, as_inputs
 from .devices import resolve_device
 from .models import build_model, known_inputs, load_program
 from .quantize import quantize
@@ -91,12 +92,19 @@ class Job:
             raise ExtractionError(
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
             )
-        return tuple(sample(self._specs, self.device))
+        noise = tuple(sample(self._specs, self.device))
+        return (
+            as_inputs(self.model, noise[0])
+            if hugging_face.is_pretrained_model(self.model)
+            else noise
+        )
 
     @cached_property
     def _specs(self) -> list[Any] | None:
         if self.options.input_shape is None:
             return known_inputs(self.model)
+        if hugging_face.is_pretrained_model(self.model):
+            return [hugging_face.spec(self.model, self.options.input_shape)]
         floats = (p.dtype for p in self.model.parameters() if p.is_floating_point())
         return [Spec(self.options.input_shape, next(floats, torch.float32))]
 

@@ -18,6 +18,7 @@ from ..errors import ExtractionError, suggest
 from ..frontends.fx_graph import stored_inputs
 from ..support.inputs import Spec
 from ..support.models import as_module, is_a
+from . import hugging_face
 from .config import construct, locate, split
 
 _ZOOS = ("timm", "torchvision")
@@ -31,6 +32,8 @@ def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
     zoo, _, architecture = name.partition(":")
     asked = arguments.pop("pretrained", False) if zoo in _ZOOS else False
     pretrained = asked if options.pretrained is None else options.pretrained
+    if zoo == "hf":
+        return construct(name, functools.partial(hugging_face.load, architecture), arguments).eval()
     if pretrained and zoo not in _ZOOS:
         raise ExtractionError(
             "--pretrained is for timm: and torchvision: models. Use --checkpoint."
@@ -68,6 +71,8 @@ def known_inputs(model: nn.Module) -> list[Any] | None:
     """The shapes of the model's inputs, if it remembers them."""
     if isinstance(model, fx.GraphModule):
         return stored_inputs(model)
+    if hugging_face.is_pretrained_model(model) and (known := hugging_face.known_shape(model)):
+        return [hugging_face.spec(model, known)]
     size = getattr(model, "pretrained_cfg", {}).get("input_size")
     if size is None:
         return None

@@ -8,10 +8,10 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 from tqdm import tqdm
 
@@ -19,8 +19,9 @@ from ..errors import ExtractionError
 from ..export.program import capture_program
 from ..files import replacing, write_whole
 from ..modules.block import Block
-from ..report import Report
+from ..report import Report, Row
 from ..support.inputs import Spec
+from ..support.trees import tensors_in
 
 MANIFEST = "manifest.json"
 
@@ -38,44 +39,53 @@ def check_free(path: Path, overwrite: bool) -> None:
         raise ExtractionError(f"Cannot write {path}: {folder} is not a writable folder.")
 
 
-def write_blocks(
-    blocks: dict[str, Block], skipped: dict[str, str], options: argparse.Namespace
+class Item(NamedTuple):
+    """A module to write, inputs to run it on, and what the manifest says of it."""
+
+    module: nn.Module
+    example: tuple[Tensor, ...]
+    facts: Row
+
+
+def block_item(block: Block) -> Item:
+    layer = block.layer
+    example = Spec(layer.input_shape or (), block.weight.dtype).sample(None)
+    facts = {"kind": layer.kind, **_shapes(example, layer.output_shape)}
+    facts |= {"bits": layer.grid and layer.grid.bits, "has_batchnorm": layer.has_batchnorm}
+    return Item(block, (example,), facts | {"note": layer.note})
+
+
+def region_item(region: Any, entering: Any, leaving: Any) -> Item:
+    if isinstance(region, Block):
+        return block_item(region)
+    inputs, outputs = tensors_in(entering), tensors_in(leaving)
+    facts = {"kind": "region", **_shapes(inputs[0], tuple(outputs[0].shape))}
+    note = f"{', '.join(region.input_names)} -> {', '.join(region.output_names)}"
+    return Item(region, tuple(inputs), facts | {"bits": None, "has_batchnorm": None, "note": note})
+
+
+def _shapes(x: Tensor, output_shape: Any) -> Row:
+    dtype = str(x.dtype).removeprefix("torch.")
+    return {"input_shape": tuple(x.shape), "output_shape": output_shape, "dtype": dtype}
+
+
+def write_modules(
+    items: dict[str, Item], skipped: dict[str, str], options: argparse.Namespace
 ) -> Report:
     """No file appears until all are complete, and the manifest comes last."""
-    folder, rows = options.output, []
-    files = dict(zip(blocks, _file_names(blocks, options.format), strict=True))
+    folder = options.output
+    files = dict(zip(items, _file_names(items, options.format), strict=True))
     for file in files.values():
         check_free(folder / file, options.overwrite)
     folder.mkdir(parents=True, exist_ok=True)
+    write: Any = write_program
+    if options.format == "onnx":
+        from ..export.onnx_file import export_onnx as write
     with contextlib.ExitStack() as stack:
         manifest = stack.enter_context(replacing(folder / MANIFEST))
-        for name, block in tqdm(blocks.items(), "Writing", unit="block", disable=None):
-            scratch, layer = stack.enter_context(replacing(folder / files[name])), block.layer
-            example = Spec(layer.input_shape or (), block.weight.dtype).sample(None)
-            if options.format == "onnx":
-                from ..export.onnx_file import export_onnx
-
-                export_onnx(block.cpu(), example, scratch)
-            else:
-                write_program(block.cpu(), example, scratch)
-            facts = {
-                "kind": layer.kind,
-                "input_shape": layer.input_shape,
-                "output_shape": layer.output_shape,
-            }
-            facts |= {
-                "dtype": str(example.dtype).removeprefix("torch."),
-                "bits": layer.grid and layer.grid.bits,
-            }
-            rows.append(
-                {
-                    "name": name,
-                    "file": files[name],
-                    **facts,
-                    "has_batchnorm": layer.has_batchnorm,
-                    "note": layer.note,
-                }
-            )
+        for name, item in tqdm(items.items(), "Writing", unit="file", disable=None):
+            write(item.module, item.example, stack.enter_context(replacing(folder / files[name])))
+        rows = [{"name": name, "file": files[name], **item.facts} for name, item in items.items()]
         report = Report(rows, skipped, format=options.format, batchnorm=options.batchnorm)
         manifest.write_text(report.to_json(), encoding="utf-8")
     return report
@@ -94,7 +104,7 @@ def _file_names(names: Iterable[str], suffix: str) -> list[str]:
     """Plain names that differ even where the file system ignores case."""
     taken: dict[str, str] = {}
     for name in names:
-        stem = re.sub(r"[^A-Za-z0-9_.@-]|^[.-]|\.(?=\.)", "_", name)[:120]
+        stem = re.sub(r"[^A-Za-z0-9_.@-]|^[.-]|\.(?=\.)", "_", name)[:120] or "model"
         while stem.lower() in taken:
             stem = f"{stem[:120]}~{len(taken)}"
         taken[stem.lower()] = f"{stem}.{suffix}"

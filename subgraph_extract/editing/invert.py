@@ -5,27 +5,34 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..graph import fake_quant, ops
+from ..graph import fake_quant
 from ..graph.interpreter import evaluate
-from ..graph.node import Node, ancestors
-from ..matching.layers import constants_of
+from ..graph.node import Node, ancestors, constants_of
+from ..quantizers.arithmetic import is_unpacked
+from ..quantizers.site import is_movement, rearranged, size_of
+from ..support.devices import at_least_float32
 
 Edits = dict[Node, Tensor]
+"""New values for a model's stored tensors."""
 
 
 def invert(node: Node, target: Tensor) -> Edits:
     """A guess, made by undoing each call down to the largest stored tensor. Check it."""
-    stored = constants_of(node)[:1]
-    carriers = set(stored)
+    carriers = set(constants_of(node)[:1])
     for step in ancestors([node], lambda _: False):
         if any(source in carriers for source in step.inputs):
             carriers.add(step)
-    target = target.to(torch.promote_types(target.dtype, torch.float32))
+    target = target.to(node.device, at_least_float32(target.dtype)).reshape(node.shape or ())
     while node.kind != "constant":
-        sources = [
-            x for x in node.inputs if x in carriers and evaluate(x).numel() == target.numel()
-        ]
-        if not sources:
+        if is_movement(node) and _before_moving(node).shape is not None:
+            node, target = _move_back(node, target)
+            continue
+        if is_unpacked(node) and node.kind == "stack":
+            low, high = target.round().clamp(0, 15).unbind(-1)
+            node, target = node.args[0][0].args[0], low + 16 * high
+            continue
+        sources = [x for x in node.inputs if x in carriers and size_of(x) == target.numel()]
+        if not sources or node.kind == "dequantized_copy":
             return {}
         source = min(sources, key=lambda x: (x.dtype == torch.bool, x.index))
         if node.kind == "weight_norm":
@@ -39,30 +46,61 @@ def invert(node: Node, target: Tensor) -> Edits:
     return {node: target.to(old.dtype).reshape(old.shape)}
 
 
+def _before_moving(node: Node) -> Node:
+    while is_movement(node):
+        node = node.args[0]
+    return node
+
+
+def _move_back(end: Node, target: Tensor) -> tuple[Node, Tensor]:
+    """The tensor that `end` rearranges or is a part of, with `target` in those places."""
+    start = _before_moving(end)
+    positions = torch.arange(size_of(start), device=target.device).view(start.shape)
+    moved = rearranged(positions, start, end)
+    if moved.numel() == positions.numel() and moved.is_set_to(positions.view(moved.shape)):
+        return start, target.reshape(start.shape)
+    whole = evaluate(start).to(target.dtype, copy=True).contiguous()
+    whole.view(-1)[moved.flatten()] = target.flatten()
+    return start, whole
+
+
 def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
     """The value of `source` for which `node` is `target`. What need not change keeps its value."""
-    before, after = evaluate(source), evaluate(node)
-    if node.kind in ops.RESHAPES | {"getattr", "flip"}:  # `.T` is an attribute.
-        positions = torch.arange(target.numel(), device=target.device).view(before.shape)
-        moved = evaluate(node, {source: positions})
-        return target.flatten()[moved.flatten().argsort()].view(before.shape)
-    wanted = target
-    if node.op in (fake_quant.quantize, fake_quant.dequantize):
-        given = evaluate(node.kwargs)
-        scale, zero = given["scale"], given["zero_point"]
-        scale = fake_quant.along(scale, given.get("axis"), target)
-        zero = 0 if zero is None else fake_quant.along(zero, given.get("axis"), target)
-        wanted = target / scale + zero if node.kind == "dequantize" else (target - zero) * scale
-    elif node.kind in ("add", "sub", "mul", "div") and len(node.args) == 2:
-        first = node.args[0] is source
-        other = evaluate(node.args[1] if first else node.args[0])
-        if node.kind == "add":
-            wanted = target - other
-        elif node.kind == "sub":
-            wanted = other + target if first else other - target
-        else:
-            wanted = target / other if node.kind == "mul" else target * other
+    wanted = _inverse(node, source, target)
+    before, after = (evaluate(x) for x in (source, node))
     before, after = (t.dequantize() if t.is_quantized else t for t in (before, after))
     same = torch.isclose(target, after.to(target.dtype), rtol=1e-6, atol=0) | ~wanted.isfinite()
     shape = before.shape
-    return torch.where(same.reshape(shape), before, wanted.reshape(shape)).to(target.dtype)
+    return torch.where(
+        same.reshape(shape), before.to(target.dtype), wanted.reshape(shape).to(target.dtype)
+    )
+
+
+def _inverse(node: Node, source: Node, target: Tensor) -> Tensor:
+    """A call that has no rule here, such as a cast or a fake-quantizer, should keep the target."""
+    if node.op in (fake_quant.quantize, fake_quant.dequantize):
+        given = evaluate(node.kwargs)
+        scale, zero = (
+            fake_quant.along(0 if x is None else x, given.get("axis"), target)
+            for x in (given["scale"], given["zero_point"])
+        )
+        return target / scale + zero if node.kind == "dequantize" else (target - zero) * scale
+    if node.op is fake_quant.dequantize_blocks:
+        given = evaluate(node.kwargs)
+        blocks, scale, zero = fake_quant.in_blocks(
+            target, given["scale"], given["zero_point"], given["block_size"]
+        )
+        return (blocks / scale + zero).reshape(target.shape)
+    if node.kind == "exp":
+        return target.log()
+    if node.kind not in ("add", "sub", "mul", "div") or len(node.args) != 2:
+        return target
+    is_first = node.args[0] is source
+    other = evaluate(node.args[1] if is_first else node.args[0])
+    if node.kind == "add":
+        return target - other
+    if node.kind == "sub":
+        return other + target if is_first else other - target
+    if node.kind == "mul":
+        return target / other
+    return target * other if is_first else other / target

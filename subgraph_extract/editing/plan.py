@@ -9,13 +9,16 @@ from torch import Tensor
 
 from ..errors import ExtractionError, quoted
 from ..graph.interpreter import evaluate
-from ..graph.node import Node
+from ..graph.node import Node, constants_of
 from ..matching import chain
-from ..matching.layers import Match, constants_of, consumers
+from ..matching.layers import Match, consumers
 from ..modules.block import Block, foldable_steps
 from ..modules.build import build_block
-from ..quantizers.grid import with_integers
+from ..quantizers.find import constant_grid
+from ..quantizers.grid import dequantized, with_integers
+from ..quantizers.site import size_of
 from ..support.devices import widened
+from .grids import are_named
 from .invert import Edits, invert
 
 
@@ -30,10 +33,18 @@ def plan(match: Match, block: Block) -> Edits:
 
 def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:
     """Each edited tensor, with each call outside the layer that uses it."""
-    for constant in edits:
+    for constant, value in edits.items():
         for user in consumers(match.tape, constant):
             if user is not match.node and user not in match.chain:
-                yield constant, user
+                held = [x for x in user.inputs if not x.depends and constant in constants_of(x)]
+                is_part = [x for x in held if size_of(x) < size_of(constant)]
+                if held != is_part or not all(_stays(x, {constant: value}) for x in is_part):
+                    yield constant, user
+
+
+def _stays(node: Node, edits: Edits) -> bool:
+    """Attention's projections are parts of one tensor."""
+    return torch.equal(evaluate(node), evaluate(node, edits))
 
 
 def _check(source: Block, block: Block) -> None:
@@ -96,9 +107,10 @@ def _cancelling(source: Block) -> Iterator[Tensor]:
 
 
 def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
-    if _close(actual, wanted):
-        return True
     grid = source.layer.grid
+    coarse = grid is not None and wanted.dtype.itemsize < 4  # There a step can look like noise.
+    if torch.equal(actual, wanted) or (not coarse and _close(actual, wanted)):
+        return True
     first, second = (grid and with_integers(grid, weight) for weight in (actual, wanted))
     return bool(first and second and torch.equal(first.integers(), second.integers()))
 
@@ -106,14 +118,15 @@ def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:
 def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
     if _same_weight(source, source.weight, weight):
         return {}
-    if source.layer.grid and not with_integers(source.layer.grid, weight):
+    grid = source.layer.grid and with_integers(source.layer.grid, weight)
+    if source.layer.grid and not grid:
         raise ExtractionError(
             f"The weight of {match.name!r} is off its quantizer's grid, so the model would compute "
             "something else. Round it first, on a block that is not folded: "
             "block.weight.copy_(block.layer.grid.snap(block.weight))."
         )
-    edits = invert(match.weight, weight)
-    if not _are_named(edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
+    edits = invert(match.weight, dequantized(grid) if grid else weight)
+    if not are_named(edits) or not _same_weight(source, evaluate(match.weight, edits), weight):
         stored = quoted(constant.name for constant in constants_of(match.weight)[:3])
         raise ExtractionError(
             f"The weight of {match.name!r} is computed from {stored or 'no stored tensor'}, in a "
@@ -131,11 +144,16 @@ def _shift_edits(match: Match, source: Block, change: Tensor, gain: Tensor) -> E
             new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
             edits = invert(node, new)
             if (
-                _are_named(edits)
+                are_named(edits)
                 and _close(evaluate(node, edits), new)
                 and not edits.keys() & constants_of(match.weight)
             ):
                 found.append(edits)
+    if not found and match.bias is not None and constant_grid(match.bias):
+        raise ExtractionError(
+            f"The bias of {match.name!r} is off its quantizer's grid. Round it first, with "
+            f"graph.quantizers['{match.name}.bias'].grid.snap(block.bias)."
+        )
     if not found:
         raise ExtractionError(
             f"{match.name!r} has no bias or batch norm that can take a shift, and adding one would "
@@ -163,8 +181,3 @@ def _close(actual: Tensor, wanted: Tensor) -> bool:
     """To within the rounding of folding and unfolding."""
     eps = torch.finfo(wanted.dtype).eps
     return torch.allclose(actual, wanted, eps, min(4 * eps, 1e-6) * float(wanted.abs().max()))
-
-
-def _are_named(edits: Edits) -> bool:
-    """Whether the tensors are attributes of modules. Others have a node's name."""
-    return bool(edits) and not any("/constant/" in constant.name for constant in edits)

@@ -1,107 +1,208 @@
-"""Stores edited blocks in their source: the one call that changes a model."""
+"""Stores edited blocks, regions and grids in their source: the one call that changes a model."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from ..errors import ExtractionError
 from ..extraction import program_of, source_of
 from ..frontends.fx_graph import is_exported
-from ..matching.program import Program
+from ..graph.interpreter import evaluate
+from ..graph.node import Node
+from ..matching.quantizers import QuantizerMatch
 from ..modules.block import Block
+from ..modules.region import Region, cut_of
+from ..quantizers.grid import Grid, is_same
 from ..support.inputs import sample
-from ..support.models import device_of, named_modules, unwrap
-from .invert import Edits
+from ..support.models import device_of, unwrap
+from ..support.state import Undo, grad_mode, under, undoing
+from ..support.tolerances import is_close
+from .grids import no_place, plan_grid
+from .invert import Edits, invert
 from .plan import plan, sharers
+from .regions import blocks_in, plan_region
+from .store import Store
+
+Edit = Block | Region | Grid
 
 
+@under(grad_mode(False))
 def write_back(
-    model: Any, blocks: Mapping[str, Block] | Iterable[Block], *, example_inputs: Any = None
+    model: Any, blocks: Mapping[str, Any] | Iterable[Block], *, example_inputs: Any = None
 ) -> None:
-    """Make the model's layers compute what these blocks do, or raise and change nothing.
+    """Make the model compute what these edits say, or raise and change nothing.
 
-    The model is run on noise of the shapes that it was traced with. Pass `example_inputs` if it
-    needs real ones, to take a branch for instance.
+    A block goes under its layer's name, a region under its module's path, and a grid under its
+    quantizer's name. The model is run on noise of the shapes that it was traced with. Pass
+    `example_inputs` if it needs real ones, to take a branch for instance.
     """
-    named = _by_name(blocks)
-    if not named:
+    edits = _by_name(blocks)
+    if not edits:
         return
     target = model if isinstance(model, torch.export.ExportedProgram) else source_of(model)
-    inputs = _stand_in_inputs(source_of(model), named) if example_inputs is None else example_inputs
-    edits = _plan_all(program_of(target, inputs), named)
-    with contextlib.ExitStack() as undo:
-        _store(target, edits, undo)
-        after = program_of(target, inputs)
-        for name, block in named.items():
-            if name not in after.matches or plan(after.matches[name], block):
+    inputs = _stand_in_inputs(model, edits) if example_inputs is None else example_inputs
+
+    def work(undo: Undo) -> None:
+        _Writer(target, inputs, edits, undo).write()
+        undo.clear()
+
+    undoing(work)
+
+
+class _Writer:
+    """Grids go first, because they decide which values the weights can have."""
+
+    def __init__(self, model: Any, inputs: Any, edits: dict[str, Edit], undo: Undo) -> None:
+        self.model, self.inputs, self.store = model, inputs, Store(model, undo)
+        self.program = program_of(model, inputs)
+        self.grids = {name: x for name, x in edits.items() if isinstance(x, Grid)}
+        self.regions = {name: x for name, x in edits.items() if isinstance(x, Region)}
+        self.blocks = {self._layer_name(k, x): x for k, x in edits.items() if isinstance(x, Block)}
+        for region in self.regions.values():
+            self.blocks |= blocks_in(region)
+
+    def write(self) -> None:
+        values = self._values_to_keep()
+        regridded = self._store_grids()
+        regions = [plan_region(self.program, *item) for item in self.regions.items()]
+        self.store.tensors(self._merged(regions))
+        if regridded or any(regions):
+            self._read_again()
+        self._check_grids()
+        values = {name: self._grid(name).snap(value.float()) for name, value in values.items()}
+        requantized = [invert(self._tensor(name), value) for name, value in values.items()]
+        if edits := self._merged([*requantized, *self._plan_blocks()]):
+            self.store.tensors(edits)
+            self._read_again()
+        self._check(values)
+
+    def _read_again(self) -> None:
+        self.store.finish()
+        del self.program  # Or two sets of dequantized weights would be alive at once.
+        self.program = program_of(self.model, self.inputs)
+
+    def _layer_name(self, name: str, block: Block) -> str:
+        """A module that is one layer is extracted as a block."""
+        inside = not name or block.layer.name.startswith(f"{name}.")
+        return block.layer.name if inside and name not in self.program.matches else name
+
+    def _tensor(self, quantizer: str) -> Node:
+        tensor = self.program.quantizer(quantizer).tensor
+        assert tensor is not None
+        return tensor
+
+    def _grid(self, quantizer: str) -> Any:
+        return self.program.quantizer(quantizer).quantizer.grid
+
+    def _values_to_keep(self) -> dict[str, Tensor]:
+        """Where only integers are stored, a new grid needs new ones for the same values."""
+        values = {}
+        for name in self.grids:
+            match = self.program.quantizer(name)
+            if match.tensor is None or match.sites[0].source or self.blocks.keys() & match.layers:
+                continue
+            values[name] = evaluate(match.tensor)
+        return values
+
+    def _store_grids(self) -> bool:
+        wanted: list[tuple[QuantizerMatch, Grid, Node | None]] = [
+            (self.program.quantizer(name), grid, None) for name, grid in self.grids.items()
+        ]
+        for name, block in self.blocks.items():
+            layer, grid = self.program.match(name), block.layer.grid
+            if block.requantized and grid is not None:
+                wanted.append((self.program.weight_quantizer(layer), grid, layer.weight))
+        plans = [(match, plan_grid(match, grid, used)) for match, grid, used in wanted]
+        self.store.tensors(self._merged([found.tensors for _, found in plans]))
+        for match, found in plans:
+            for setting in found.numbers:
+                if not self.store.number(self.program.tape, setting):
+                    raise no_place(match, setting)
+        return any(found.tensors or found.numbers for _, found in plans)
+
+    def _plan_blocks(self) -> list[Edits]:
+        plans = {}
+        for name, block in self.blocks.items():
+            match = self.program.match(name)
+            plans[match] = plan(match, block)
+        planned = {node: plans[match] for match in plans for node in (match.node, *match.chain)}
+        for match, edits in plans.items():
+            for constant, user in sharers(match, edits):
+                if constant not in planned.get(user, {}):
+                    raise ExtractionError(
+                        f"{match.name!r} shares {constant.name!r} with {user.call or user.name!r}, "
+                        "which would change too. Give both the same edit, or untie them."
+                    )
+        return list(plans.values())
+
+    def _merged(self, plans: list[Edits]) -> Edits:
+        """Two layers may change different parts of one tensor."""
+        merged: Edits = {}
+        for edits in plans:
+            for constant, value in edits.items():
+                if (other := merged.get(constant)) is not None:
+                    changed = value != constant.value
+                    if (changed & (other != constant.value) & (other != value)).any():
+                        raise ExtractionError(
+                            f"One edit shares {constant.name!r} with another, and they differ. "
+                            "Give both the same edit, or untie them."
+                        )
+                    value = torch.where(changed, value, other)
+                merged[constant] = value
+        return merged
+
+    def _check_grids(self) -> None:
+        grids = [(self._grid(name), grid, name) for name, grid in self.grids.items()]
+        for name, block in self.blocks.items():
+            if block.requantized and block.layer.grid:
+                grids.append((self.program.match(name).layer.grid, block.layer.grid, name))
+        for found, grid, name in grids:
+            if found is None or not is_same(found, grid):
                 raise ExtractionError(
-                    f"After writing, {name!r} did not compute what its block does, so nothing was "
-                    "kept. If it shares a tensor with another layer, give both the same edit."
+                    f"After writing, {name!r} did not have the new grid, so nothing was kept. Its "
+                    "toolkit may fix its zero point, its bits or the sign of its scale, or an "
+                    "observer may be on."
                 )
-        undo.pop_all()
+
+    def _check(self, values: dict[str, Tensor]) -> None:
+        wrong = [x for x, block in self.blocks.items() if plan(self.program.match(x), block)]
+        wrong += [x for x, region in self.regions.items() if plan_region(self.program, x, region)]
+        wrong += [
+            x for x, value in values.items() if not is_close(evaluate(self._tensor(x)), value)
+        ]
+        if wrong:
+            raise ExtractionError(
+                f"After writing, {wrong[0]!r} did not compute what its edit does, so nothing was "
+                "kept. If it shares a tensor with another layer, give both the same edit."
+            )
 
 
-def _by_name(blocks: Any) -> dict[str, Block]:
-    if isinstance(blocks, Iterable) and not isinstance(blocks, Mapping):
-        blocks = {block.layer.name if isinstance(block, Block) else "": block for block in blocks}
-    if isinstance(blocks, Mapping) and all(isinstance(block, Block) for block in blocks.values()):
-        return dict(blocks)
+def _by_name(edits: Any) -> dict[str, Edit]:
+    if isinstance(edits, Iterable) and not isinstance(edits, Mapping):
+        listed = list(edits)
+        if all(isinstance(block, Block) for block in listed):
+            return {block.layer.name: block for block in listed}
+    if isinstance(edits, Mapping) and all(isinstance(edit, Edit) for edit in edits.values()):
+        return dict(edits)
     raise ExtractionError(
-        "blocks must be a dict of Blocks by layer name, as extract_layers returns, or a list of "
-        "Blocks. A region cannot be written back: edit its layers' blocks."
+        "Pass a list of Blocks, or a dict: of Blocks by layer name, of regions by module path, "
+        "and of Grids by quantizer name."
     )
 
 
-def _stand_in_inputs(model: nn.Module, blocks: dict[str, Block]) -> Any:
-    specs = next((block.source_inputs for block in blocks.values() if block.source_inputs), None)
-    if specs is None or is_exported(unwrap(model)):
+def _stand_in_inputs(model: Any, edits: dict[str, Edit]) -> Any:
+    """Blocks, regions and grids remember the shapes of the inputs that they were found with."""
+    source = source_of(model)
+    known = [
+        cut_of(x).source_inputs if isinstance(x, Region) else x.source_inputs
+        for x in edits.values()
+    ]
+    specs = next(filter(None, known), None)
+    if specs is None or is_exported(unwrap(source)):
         return None
-    args, kwargs = sample(specs, device_of(model))
+    args, kwargs = sample(specs, device_of(source))
     return kwargs or args
-
-
-def _plan_all(program: Program, blocks: dict[str, Block]) -> Edits:
-    plans = {}
-    for name, block in blocks.items():
-        match = program.match(name)
-        plans[match] = plan(match, block)
-    agreeing = {
-        node: edits for match, edits in plans.items() for node in (match.node, *match.chain)
-    }
-    for match, edits in plans.items():
-        for constant, user in sharers(match, edits):
-            other = agreeing.get(user, {}).get(constant)
-            if other is None or not torch.equal(other, edits[constant]):
-                raise ExtractionError(
-                    f"{match.name!r} shares {constant.name!r} with {user.call or user.name!r}, "
-                    "which would change too. Give both the same edit, or untie them."
-                )
-    return {constant: value for edits in plans.values() for constant, value in edits.items()}
-
-
-def _store(model: Any, edits: Edits, undo: contextlib.ExitStack) -> None:
-    """An exported model shares memory with the one it came from, so there tensors are replaced."""
-    program = isinstance(model, torch.export.ExportedProgram)
-    replace = program or is_exported(model)
-    owners = {} if program else dict(named_modules(model))  # Inside a wrapper, the inner one.
-    for constant, value in edits.items():
-        if program:
-            name, holders = constant.name, [model.state_dict, model.constants]
-        else:
-            parent, _, name = constant.name.rpartition(".")
-            owner = owners[parent]
-            holders = [owner._parameters, owner._buffers, vars(owner)]
-        holder = next(holder for holder in holders if name in holder)
-        old = holder[name]
-        if replace:
-            undo.callback(holder.__setitem__, name, old)
-            is_parameter = isinstance(old, nn.Parameter)
-            holder[name] = nn.Parameter(value, old.requires_grad) if is_parameter else value
-        else:
-            undo.callback(old.data.copy_, old.data.clone())
-            old.data.copy_(value)

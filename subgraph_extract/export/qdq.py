@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph import ops
 from ..graph.node import Depends, Node
 from ..modules.block import Block, folded_gain, unfolded_grid
 from ..modules.region import Region, cut_of
-from ..quantizers.find_grid import quantizer_grid, weight_grid
+from ..quantizers.find import constant_grid, site_at
 from ..quantizers.grid import Grid
 
 BITS = "subgraph_extract.bits"
@@ -131,12 +130,12 @@ def _region(region: Region) -> Region:
             )
         if isinstance(node.op, Block):
             node.op = _block(node.op)
-        elif node.depends is Depends.DATA and (grid := quantizer_grid(node)):
-            if source := _quantized_input(node):
+        elif node.depends is Depends.DATA and (site := site_at(node)) and (grid := site.grid()):
+            if source := site.source:
                 changes[node] = _Activation(grid, len(node.shape or ())), (source,)
         elif node.depends is Depends.DATA:
             for source in node.inputs:
-                if not source.depends and source.shape and (grid := weight_grid(source)):
+                if not source.depends and source.shape and (grid := constant_grid(source)):
                     changes[source] = _Weight(grid, source.dtype or torch.float32), ()
             if node.kind == "linear" and node.kwargs["weight"] in changes:
                 node.op = _gemm
@@ -144,14 +143,6 @@ def _region(region: Region) -> Region:
         node.kind, node.op, node.call = "module", module, f"quantizer_{node.index}"
         node.args, node.kwargs, node.inputs, node.names_device = inputs, {}, inputs, False
     return Region(cut)
-
-
-def _quantized_input(node: Node) -> Node | None:
-    """The float tensor that a fake-quantizer, or a quantize and dequantize pair, starts from."""
-    if node.kind != "dequantize":
-        return node.args[0]
-    source = node.args[0]
-    return source.args[0] if source.kind in ops.QUANTIZERS and source.op is not None else None
 
 
 def _storage(grid: Grid) -> tuple[torch.dtype, int]:

@@ -16,7 +16,7 @@ from ..graph import ops
 from ..graph.interpreter import Cursor, Interpreter, Values, run_node
 from ..graph.node import Depends, Node, Tape, ancestors
 from ..support.state import keep_rng, under
-from ..support.tolerances import relative_error, tolerance
+from ..support.tolerances import is_close
 from .memory import is_dense
 from .recorder import Recorder
 
@@ -24,8 +24,6 @@ REASON = (
     "a second run of the model on the same inputs gave other values here, so its code depends on "
     "something that cannot be recorded, such as the grad mode, the clock or a global variable"
 )
-_TIES = 1e-3
-"""The share of the energy that may differ after a quantizer, which rounds ties its own way."""
 
 
 class _Unknown:
@@ -109,11 +107,5 @@ def _is_plain(*values: Any) -> bool:
 
 
 def _agree(value: Tensor, truth: Tensor, stretch: list[Node]) -> bool:
-    if value.shape != truth.shape or value.dtype != truth.dtype:
-        return False
-    if relative_error(value, truth) <= tolerance(truth.dtype):
-        return True
-    if not any(node.kind in ops.QUANTIZERS for node in stretch):
-        return False
-    noise, signal = (value - truth).float().square().sum(), truth.float().square().sum()
-    return bool(noise <= _TIES * signal)
+    rounds = any(node.kind in ops.QUANTIZERS for node in stretch)
+    return value.dtype == truth.dtype and is_close(value, truth, rounds)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..graph.node import Node
 from .modes import version_of
+from .subclasses import is_wrapper
 
 
 class Binding(NamedTuple):
@@ -68,8 +69,7 @@ class Memory:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    plain = tensor.layout is torch.strided and not tensor.is_nested
-    return plain and not hasattr(tensor, "__tensor_flatten__")
+    return tensor.layout is torch.strided and not (tensor.is_nested or is_wrapper(tensor))
 
 
 def _geometry(tensor: Tensor) -> Any:

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from ..graph import ops
 from ..graph.node import Node, Tape
 from ..support.inputs import Arguments, sample, specs_of
 from ..support.models import device_of
@@ -21,7 +22,7 @@ def add_names(network: Any, tape: Tape) -> None:
     made: dict[tuple[str, str], list[Node]] = defaultdict(list)
     for node in tape.nodes:
         if node.op is not None:
-            made[tape.calls[node.call].path, node.name.split("/")[-2].strip("_")].append(node)
+            made[tape.calls[node.call].path, ops.label_of(node)].append(node)
     for legacy in network.nncf.get_graph().get_all_nodes():
         scope, _, call = legacy.node_name.rpartition("/")
         operation, _, count = call.rpartition("_")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..graph import ops
 from ..graph.node import Call, Depends, Tape
 from ..support.inputs import Spec
 from ..support.models import NNCF_HOOKS, device_of, is_a, is_builtin, plain_path, wrappers_in
@@ -186,9 +187,8 @@ class _Walker:
                 made.depends, made.opaque = Depends.DATA, _NO_EDGE
             elif made.inputs and made.inputs[-1].opaque:
                 made.depends = Depends.DATA
-        if first := next(
-            (n for n in tape.nodes[start:] if n.kind not in ("after", "constant")), None
-        ):
+        own = [n for n in tape.nodes[start:] if n.kind not in ("after", "constant")]
+        if first := next((n for n in own if not ops.label_of(n).startswith(ops.HELPER)), None):
             first.name = node.node_name
         self.wrote = any(made.writes for made in tape.nodes[start:])
         outputs = self.recorder.activations(result)

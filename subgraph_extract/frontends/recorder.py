@@ -12,13 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..graph import ops
 from ..graph.node import Depends, Node
 from ..support.trees import leaves, map_leaves, named_tensors
-from . import modes, reads
+from . import modes, reads, rewrites, subclasses
 from .builder import Builder
 from .memory import Memory
 from .symbols import Symbol, plain, replace_survivors
@@ -51,6 +52,9 @@ class Recorder(TorchFunctionMode):
             return NotImplemented  # A toolkit's wrapper: it unpacks itself and calls again.
         if modes.inside_transform():
             return func(*args, **kwargs or {})
+        if func is F.multi_head_attention_forward:
+            with self:
+                return rewrites.opened(func)(*args, **kwargs or {})
         return self.watcher.without(self.record, func, args, kwargs or {})
 
     def paused(self) -> modes.Paused:
@@ -73,6 +77,8 @@ class Recorder(TorchFunctionMode):
         return self.bind(tensor, node)
 
     def add_constant(self, tensor: Tensor, name: str = "") -> Node:
+        if subclasses.is_wrapper(tensor):
+            return self.bind(tensor, subclasses.lower_weight(self.builder, tensor, name))
         parameter = isinstance(tensor, torch.nn.Parameter)
         node = self.builder.append("constant", name, value=tensor.data, parameter=parameter)
         return self.bind(tensor, node)
@@ -120,7 +126,9 @@ class Recorder(TorchFunctionMode):
         """The nodes of the tensors in `values` that depend on the inputs' data."""
         return [node for node in self.boundary(values).values() if node.depends is Depends.DATA]
 
-    def record(self, function: Any, args: Any, kwargs: Any, run: Any = None) -> Any:
+    def record(
+        self, function: Any, args: Any, kwargs: Any, run: Any = None, label: str = ""
+    ) -> Any:
         """Make a call and record it. With `run`, that computes the result instead."""
         name = ops.raw_name(function)
         if name == "__set__":
@@ -134,7 +142,12 @@ class Recorder(TorchFunctionMode):
             if isinstance(args[0], Tensor):
                 return function(self.record(Tensor.__bool__, args[:1], {}), *args[1:], **kwargs)
             return function(*args, **kwargs)
-        call, operands = self._normalized(function, args, kwargs)
+        last = None
+        if name in rewrites.REWRITES and not ops.raw_name(function).removesuffix("__").endswith(
+            "_"
+        ):
+            last = rewrites.REWRITES[name](name, self._helper, self._depends, *args, **kwargs)
+        call, operands = self._normalized(*(last or (function, args, kwargs)))
         args, kwargs = map_leaves((args, kwargs), plain)
         declared = [node for node in leaves(ops.written(call)) if isinstance(node, Node)]
         self._back_up([node for node, _ in operands] if name in reads.EXPORTS else declared)
@@ -143,15 +156,24 @@ class Recorder(TorchFunctionMode):
         outputs = result if isinstance(result, tuple | list) else [result]
         if not (declared or writes or any(isinstance(y, Tensor) for y in leaves(outputs))):
             return self.reads.follow(name, call, result)
-        node = self.builder.add(call, _label(function, kwargs), writes)
+        node = self.builder.add(call, label or _label(function, kwargs), writes)
         if is_random:
             node.depends = Depends.DATA
         self._annotate(node, operands)
+        if any(subclasses.is_wrapper(tensor) for _, tensor in operands):
+            subclasses.confirm(node, operands, result)
         if isinstance(result, Tensor):
             self.bind(result, node)
         elif isinstance(result, tuple | list):
             self._unpack(node, result)
         return result
+
+    def _helper(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """It has a label of its own, so that the source's calls keep their numbers."""
+        return self.record(function, args, kwargs, label=ops.HELPER + ops.raw_name(function))
+
+    def _depends(self, tensor: Tensor) -> Depends:
+        return self.node_of(tensor).depends
 
     def _normalized(self, function: Any, *arguments: Any) -> tuple[ops.NormalizedCall, Operands]:
         operands: Operands = []
@@ -164,7 +186,9 @@ class Recorder(TorchFunctionMode):
 
         call = ops.normalize_call(function, *map_leaves(arguments, to_node))
         if self.has_drawn and any(node.depends for node, _ in operands) and self.has_drawn():
-            self.builder.refuse_after(max((n for n, _ in operands), key=_depends), _DRAWN)
+            self.builder.refuse_after(
+                max((n for n, _ in operands), key=lambda n: n.depends), _DRAWN
+            )
         return call, operands
 
     def _watch(
@@ -191,6 +215,8 @@ class Recorder(TorchFunctionMode):
         """An operator that no recorded call accounts for. On constants, it makes a constant."""
         if getattr(func, "is_view", False) or ops.raw_name(func).startswith(("empty", "lift")):
             return func(*args, **kwargs)
+        if self._reads_only_constants(func, args):
+            return func(*args, **kwargs)
         call = ops.NormalizedCall(
             ops.raw_name(func), func, *map_leaves((args, kwargs), self.node_of)
         )
@@ -198,8 +224,6 @@ class Recorder(TorchFunctionMode):
         written = [x for x in leaves(ops.written(call)) if isinstance(x, Node)]
         self._back_up(written)
         result = func(*args, **kwargs)
-        if sources and not written and not any(source.depends for source in sources):
-            return result
         tensors = [y for y in leaves(result) if isinstance(y, Tensor)]
         node = self.builder.add_opaque(sources, _UNSEEN, tuple(x.base for x in written))
         for number, tensor in enumerate(tensors):
@@ -208,6 +232,12 @@ class Recorder(TorchFunctionMode):
             self.builder.refuse_after(node, _UNSEEN)
             self.builder.tape.untraced_values = True
         return result
+
+    def _reads_only_constants(self, func: Any, args: Any) -> bool:
+        tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
+        if not tensors or getattr(getattr(func, "_schema", None), "is_mutable", False):
+            return False
+        return not any(node.depends for x in tensors for _, node in self.memory.sharers(x)[:1])
 
     def _annotate(self, node: Node, operands: Operands) -> None:
         if modes.inside_autograd_function():
@@ -226,7 +256,7 @@ class Recorder(TorchFunctionMode):
     def _keep_value(self, node: Node, tensor: Any) -> None:
         """Spare a later evaluation of a computed constant."""
         if node.depends is not Depends.DATA and node.op is not None and isinstance(tensor, Tensor):
-            node.value = tensor.detach()
+            node.value = None if subclasses.is_wrapper(tensor) else tensor.detach()
 
     def _unpack(self, node: Node, results: Any) -> None:
         for position, result in enumerate(results):
@@ -266,10 +296,6 @@ class Recorder(TorchFunctionMode):
         """Copy the model's own memory behind these nodes. Returns what had no copy yet."""
         bases = (self.builder.tape.nodes[node.base] for node in nodes)
         return [base for base in bases if base.kind == "constant" and self.memory.back_up(base)]
-
-
-def _depends(node: Node) -> Depends:
-    return node.depends
 
 
 def _label(function: Any, kwargs: dict[str, Any]) -> str:

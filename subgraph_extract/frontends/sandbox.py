@@ -108,7 +108,8 @@ class Sandbox:
                 "Load the weights, or run a lazy model once, and then extract."
             )
         node, twin = self.recorder.add_constant(tensor, name), tensor
-        if type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter):
+        is_plain = type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter)
+        if is_plain and node.kind == "constant":
             shared = node.parameter and tensor.numel() > _COPIED_ELEMENTS
             twin = node.value.data if shared else node.value.clone()
             if node.parameter:

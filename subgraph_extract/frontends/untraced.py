@@ -25,7 +25,7 @@ def perturb(tensor: torch.Tensor) -> torch.Tensor:
 def mark_untraced(tape: Tape, unowned_constants: list[Node], second: Tape | None) -> None:
     """Mark what differs in a second recording, made on other values, and all that follows."""
     twins = {node.name: node for node in second.nodes} if second else {}
-    suspects = set(unowned_constants)
+    suspects = {node for node in unowned_constants if node.kind == "constant"}
     for node in tape.nodes:
         twin = twins.get(node.name)
         if node in suspects:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from . import ops
 from .node import Depends, Node, ancestors
 
 
@@ -18,6 +20,15 @@ class Cut:
     ranked: bool = False
     """Whether the code asked for a tensor's rank, so that the inputs' ranks must stay."""
 
+    input_names: list[str] = field(default_factory=list)
+    output_names: list[str] = field(default_factory=list)
+    source_inputs: Any = None
+    """The shapes of the whole model's inputs, with which `write_back` runs it."""
+
+    def __post_init__(self) -> None:
+        self.input_names = self.input_names or [node.name for node in self.inputs]
+        self.output_names = self.output_names or [node.name for node in self.outputs]
+
     @property
     def guards(self) -> list[Node]:
         return [node for node in self.nodes if node.kind == "guard"]
@@ -29,3 +40,8 @@ class Cut:
         """Whether a guard reads the size of a first axis, or a number of elements."""
         found = ancestors(self.guards, lambda node: node.depends is Depends.DATA)
         return any(node.kind == "size" and node.args[1:] in ((), (0,)) for node in found)
+
+    def rounds(self) -> bool:
+        """Whether it quantizes activations."""
+        activations = (node for node in self.nodes if node.depends is Depends.DATA)
+        return any(node.kind in ops.QUANTIZERS or node.kind == "round" for node in activations)

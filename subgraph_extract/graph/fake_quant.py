@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -66,6 +68,61 @@ def asymmetric_quantize(
     low, span = asymmetric_range(input_low.detach(), width.detach(), levels)
     low, span = low.to(input.dtype), span.to(input.dtype)
     return _fake_quantize(input, low, span, levels, level_low / level_high, width, input_low)
+
+
+def signed_scale_quantize(
+    input: Tensor, levels: int, level_low: int, level_high: int, scale: Tensor, eps: float
+) -> Tensor:
+    """NNCF's symmetric fake-quantizer for FQ_LORA. A negative scale mirrors its range."""
+    low, span = signed_scale_range(scale.detach(), level_low, level_high, eps)
+    return _fake_quantize(input, low, span, levels, level_low / level_high, scale.abs(), None)
+
+
+def dynamic_quantize(input: Tensor, symmetric: bool, per_token: bool) -> Tensor:
+    """torchao's int8 activations, whose range is that of each token or of the whole tensor."""
+    axes, eps = (-1,) if per_token else (), torch.finfo(torch.float32).eps
+    low, high = input.amin(axes, True).clamp(max=0), input.amax(axes, True).clamp(min=0)
+    scale = (torch.maximum(-low, high) / 127.5 if symmetric else (high - low) / 255).clamp(min=eps)
+    zero = 0 if symmetric else (-128 - torch.round(low / scale)).clamp(-128, 127)
+    steps = (torch.round(input * (1.0 / scale.float())) + zero).clamp(-128, 127) - zero
+    return (steps * scale).to(input.dtype).detach() + (input - input.detach())
+
+
+def dequantize_blocks(
+    input: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    qmin: int,
+    qmax: int,
+    block_size: Sequence[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """torchao's integers, which have a scale for each block."""
+    blocks, scale, zero = in_blocks(input.to(dtype), scale, zero_point, block_size)
+    return ((blocks - zero.to(dtype)) * scale).reshape(input.shape).to(dtype)
+
+
+def dequantized_copy(input: Tensor, origin: str) -> Tensor:
+    """Marks the values of a weight that its model stores in a format that we do not know."""
+    return input
+
+
+def in_blocks(
+    tensor: Tensor, scale: Tensor, zero: Tensor | None, block_size: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensor with two axes for each of its own, and parameters that broadcast against that."""
+    pairs = [(length // size, size) for length, size in zip(tensor.shape, block_size, strict=True)]
+    shape = [n for count, _ in pairs for n in (count, 1)]
+    zero = scale.new_zeros(()) if zero is None else zero.reshape(shape)
+    return tensor.reshape([n for pair in pairs for n in pair]), scale.reshape(shape), zero
+
+
+def signed_scale_range(
+    scale: Tensor, level_low: int, level_high: int, eps: float
+) -> tuple[Tensor, Tensor]:
+    scale = torch.where(scale.abs() < eps, eps, scale)
+    low = torch.where(scale > 0, -scale, -scale / level_low * level_high)
+    return low, ((2 + 1 / level_low) * scale).abs()
 
 
 def symmetric_range(high: Tensor, level_low: int, level_high: int) -> tuple[Tensor, Tensor]:

@@ -191,6 +191,13 @@ def ancestors(
     return sorted(seen, key=lambda node: node.index)
 
 
+def constants_of(node: Node) -> list[Node]:
+    """The model's tensors that a constant is computed from, largest first."""
+    found = ancestors([node], lambda source: source.depends is Depends.DATA)
+    held = [source for source in found if source.kind == "constant"]
+    return sorted(held, key=lambda source: (-source.value.numel(), not source.parameter))
+
+
 def _address(op: Any) -> tuple[str, str] | None:
     """Where to import an operation from. Many of torch's do not pickle by themselves."""
     if type(op).__module__ == "torch._ops":

@@ -22,14 +22,21 @@ CASTS = {"to", "type", "type_as", "to_copy", "float", "double", "half", "bfloat1
 COPIES = {"clone", "contiguous", "alias", "detach", "lift_fresh_copy", "as_subclass"}
 RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "t"}
 RESHAPES |= {"transpose", "unsafe_view", "view_as", "reshape_as"}
+SELECTIONS = {"getitem", "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "flip"}
+PRODUCTS = {"matmul", "rmatmul", "mm", "addmm"}
+"""These are recorded as layers, where one side is a constant matrix."""
+HELPER = "as_"
+"""Starts the label of a node that the recorder added."""
 FAKE_QUANTIZERS = {
+    "signed_scale_quantize",
+    "dynamic_quantize",
     "symmetric_quantize",
     "asymmetric_quantize",
     "fake_quantize_per_tensor_affine",
     "fake_quantize_per_channel_affine",
     "fused_moving_avg_obs_fake_quant",
 }
-QUANTIZERS = FAKE_QUANTIZERS | {"quantize", "dequantize"}
+QUANTIZERS = FAKE_QUANTIZERS | {"quantize", "dequantize", "dequantize_blocks", "dequantized_copy"}
 QUANTIZERS |= {"quantize_per_tensor", "quantize_per_channel"}
 KNOWN = LAYERS | QUANTIZERS | DROPOUTS | {"batch_norm", "embedding", "pad"}
 """Python functions that write nothing but what `written` says."""
@@ -122,6 +129,11 @@ def may_alias(kind: str) -> bool:
 def is_normalized(node: Node) -> bool:
     """Whether a layer or batch norm is the float one. The int8 kernels have the same names."""
     return "weight" in node.kwargs
+
+
+def label_of(node: Node) -> str:
+    """The name of the call that the source made."""
+    return node.name.split("/")[-2].strip("_")
 
 
 def describes(node: Node) -> bool:
@@ -226,6 +238,20 @@ def _torch_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> Normal
     return None
 
 
+def _torchao_dequantize(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall | None:
+    names = "input block_size scale zero_point input_dtype quant_min quant_max output_dtype"
+    x, bound = _bind(
+        names, args, kwargs, quant_min=None, quant_max=None, output_dtype=torch.float32
+    )
+    if bound["input_dtype"] not in (torch.int8, torch.uint8) or x.depends:
+        return None
+    limits = torch.iinfo(bound.pop("input_dtype"))
+    qmin, qmax = bound.pop("quant_min"), bound.pop("quant_max")
+    bound["qmin"], bound["qmax"] = (limits.min, limits.max) if qmin is None else (qmin, qmax)
+    bound["dtype"] = bound.pop("output_dtype")
+    return NormalizedCall("dequantize_blocks", fake_quant.dequantize_blocks, (x,), bound)
+
+
 def _observing_quantizer(function: Any, kind: str, args: Any, kwargs: Any) -> NormalizedCall:
     names = f"input observer_on fake_quant_on {' '.join(_STATE)} averaging_const"
     names += " quant_min quant_max ch_axis per_row_fake_quant symmetric_quant"
@@ -253,6 +279,7 @@ _NORMALIZERS: dict[str, Callable[[Any, str, Any, Any], NormalizedCall | None]] =
         for template in ("quantize_per_{}", "dequantize_per_{}", "fake_quantize_per_{}_affine")
         for scope in ("tensor", "channel")
     },
+    "dequantize_affine": _torchao_dequantize,
     "fused_moving_avg_obs_fake_quant": _observing_quantizer,
     **dict.fromkeys(["to", "type_as"], _cast_like),
 }

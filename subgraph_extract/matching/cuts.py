@@ -80,7 +80,8 @@ def cut(
     nodes = [_pinned(node) if node in pinned else node for node in found]
     reads = bisect.bisect_right(tape.rank_reads, start), bisect.bisect_left(tape.rank_reads, stop)
     ranked = reads[0] < reads[1] or any(node.kind == "size" for node in nodes)
-    return Cut(nodes, inputs, outputs, _fixed_sizes(tape, inputs, nodes, bool(pinned)), ranked)
+    sizes = _fixed_sizes(tape, inputs, nodes, bool(pinned))
+    return Cut(nodes, inputs, outputs, sizes, ranked, source_inputs=tape.example)
 
 
 def single_layer(tape: Tape, source: Node, target: Node, names: dict[Node, str]) -> Match | None:

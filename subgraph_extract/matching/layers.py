@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -9,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..graph import ops
-from ..graph.node import Depends, Node, Tape, ancestors
-from ..quantizers.find_grid import activation_grid, weight_grid
+from ..graph.node import Depends, Node, Tape, ancestors, constants_of
+from ..quantizers.find import activation_grid, constant_grid
 from ..quantizers.grid import Grid
 from ..released import Versioned
 from . import chain
@@ -24,7 +25,7 @@ _HIDING = ops.LAYERS | {
 }
 _HIDING |= {"transformer_encoder_layer_fwd", "lstm", "gru", "rnn_tanh", "rnn_relu", "while_loop"}
 _HIDING |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "wrap_with_autocast"}
-_PRODUCTS = {"matmul", "mm", "bmm", "addmm", "einsum", "rmatmul", "int_mm"}
+_PRODUCTS = ops.PRODUCTS | {"bmm", "einsum", "int_mm"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,11 +110,12 @@ class Match:
     @functools.cached_property
     def layer(self) -> Layer:
         assert self.weight.shape is not None
+        grid = constant_grid(self.weight)
         return Layer(
             self.name,
             self.node.kind,
             bool(self.norm),
-            weight_grid(self.weight),
+            grid and dataclasses.replace(grid, source_inputs=self.tape.example),
             self.unfoldable or self._unmatched(),
             self.input.shape,
             self.node.shape,
@@ -136,19 +138,29 @@ class Match:
 def find_layers(tape: Tape) -> tuple[dict[str, Match], dict[str, str]]:
     """The layers by name, and the reason for each call that was skipped."""
     matches, skipped = {}, {}
-    counts: Counter[str] = Counter()
-    in_weights = _weight_ancestors(tape)
-    for node in tape.nodes:
-        if node in in_weights or not has_weights(node):
-            continue
-        path = _path(tape, node)
-        name = f"{path}@{counts[path]}" if counts[path] else path
-        counts[path] += 1
+    for node, name in _named_calls(tape):
         if reason := obstacle(node):
             skipped[name] = reason
         else:
             matches[name] = Match(tape, name, node, pads_of(tape, node), chain.follow(tape, node))
     return matches, skipped
+
+
+def _named_calls(tape: Tape) -> list[tuple[Node, str]]:
+    """Products with a matrix that is no parameter are numbered last, and so rename nothing."""
+    in_weights = _weight_ancestors(tape)
+    nodes = [node for node in tape.nodes if node not in in_weights and has_weights(node)]
+    counts: Counter[str] = Counter()
+    names = {}
+    for node in sorted(nodes, key=_applies_a_fixed_matrix):
+        path = _path(tape, node)
+        names[node] = f"{path}@{counts[path]}" if counts[path] else path
+        counts[path] += 1
+    return [(node, names[node]) for node in nodes]
+
+
+def _applies_a_fixed_matrix(node: Node) -> bool:
+    return ops.label_of(node) in _PRODUCTS and not any(map(_is_matrix_parameter, node.inputs))
 
 
 def has_weights(node: Node) -> bool:
@@ -167,7 +179,7 @@ def obstacle(node: Node) -> str | None:
     if node.kind == "module" and _holds_matrices(node.op):
         return f"the graph keeps this {type(node.op).__name__} whole; pass example_inputs"
     if node.kind in _PRODUCTS and node.depends and any(map(_is_matrix_parameter, node.inputs)):
-        return f"its weight is applied by {node.kind}, not by a linear layer"
+        return f"its weight is applied by {node.kind}, and not as one matrix on a known input"
     return None
 
 
@@ -199,13 +211,6 @@ def _measures_another(pad: Node) -> bool:
     return any(node.depends is Depends.DATA and node is not pad.args[0] for node in found)
 
 
-def constants_of(node: Node) -> list[Node]:
-    """The model's tensors that a constant is computed from, largest first."""
-    found = ancestors([node], lambda source: source.depends is Depends.DATA)
-    held = [source for source in found if source.kind == "constant"]
-    return sorted(held, key=lambda source: (-source.value.numel(), not source.parameter))
-
-
 def consumers(tape: Tape, constant: Node) -> list[Node]:
     """The calls on activations that a constant's values go into."""
     seen, pending = {constant}, [constant]
@@ -219,11 +224,13 @@ def consumers(tape: Tape, constant: Node) -> list[Node]:
 def _path(tape: Tape, node: Node) -> str:
     """The calling module's path, or the path of the child whose weight it borrows."""
     path = tape.calls[node.call].path
+    if (label := ops.label_of(node)) in _PRODUCTS:
+        return path or label
     weight = node.kwargs.get("weight")
     if isinstance(weight, Node) and weight.depends is not Depends.DATA:
         for constant in constants_of(weight)[:1]:
             owner, parametrized, _ = constant.name.partition(".parametrizations.")
-            owner = owner if parametrized else owner.rpartition(".")[0]
+            owner = owner if parametrized else owner.removesuffix(".qdata").rpartition(".")[0]
             if owner.startswith(f"{path}." if path else "") and owner and not owner.startswith("_"):
                 return path if tape.calls[node.call].builtin else owner
     return path or node.kind

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from ..errors import ExtractionError, suggest
@@ -46,7 +47,7 @@ class Names:
                 f"that module. Say {name + '@0'!r} for the module, or "
                 f"{self.tape.nodes[rival.start].name!r} for the node."
             )
-        return Call(name, found.path, None, False, found.start, found.stop, inputs, outputs)
+        return dataclasses.replace(found, name=name, inputs=inputs, outputs=outputs)
 
     def _results(self, node: Node) -> list[Node]:
         """The tensors of a call that returns several."""

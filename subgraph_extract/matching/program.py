@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..errors import ExtractionError, suggest
-from ..graph.node import Tape
+from ..graph.node import Node, Tape
 from .layers import Match, find_layers
 from .names import Names
+from .quantizers import QuantizerMatch, find_quantizers
 
 
 @dataclass(eq=False)
@@ -29,12 +30,37 @@ class Program:
     def names(self) -> Names:
         return Names(self.tape, self.matches)
 
+    @functools.cached_property
+    def layer_names(self) -> dict[Node, str]:
+        return {match.node: name for name, match in self.matches.items()}
+
+    @functools.cached_property
+    def quantizers(self) -> dict[str, QuantizerMatch]:
+        return find_quantizers(self.tape, self.matches)
+
+    @functools.cached_property
+    def _quantizers_by_use(self) -> dict[tuple[Node, Node], QuantizerMatch]:
+        return {use: match for match in self.quantizers.values() for use in match.uses}
+
+    def quantizer(self, name: str) -> QuantizerMatch:
+        if name not in self.quantizers:
+            raise ExtractionError(
+                f"No quantizer is named {name!r}. {suggest(name, self.quantizers)}"
+            )
+        return self.quantizers[name]
+
+    def weight_quantizer(self, layer: Match) -> QuantizerMatch:
+        if (layer.node, layer.weight) not in self._quantizers_by_use:
+            raise ExtractionError(f"The weight of {layer.name!r} has no quantizer to take a grid.")
+        return self._quantizers_by_use[layer.node, layer.weight]
+
     def match(self, name: str) -> Match:
         if name in self.skipped:
             raise ExtractionError(f"{name!r} is not a layer: {self.skipped[name]}.")
         if name not in self.matches:
+            known = suggest(name, filter(None, self.matches | self.tape.calls))
             raise ExtractionError(
-                f"No layer {name!r} runs on these inputs. {suggest(name, self.matches)} If it is "
+                f"No layer {name!r} runs on these inputs. {known} If it is "
                 "in a branch, pass inputs that take it."
             )
         return self.matches[name]

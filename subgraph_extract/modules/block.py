@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..errors import GuardError
+from ..errors import ExtractionError, GuardError
 from ..matching.channel_affine import ChannelAffine
 from ..matching.layers import Layer
 from ..matching.linear_op import LinearOp
-from ..quantizers.grid import Grid, on_device, scaled, with_integers
+from ..quantizers.grid import Grid, fits, on_device, product_type, scaled, with_integers
 from ..released import Versioned
-from ..support.devices import widest_float
+from ..support.devices import at_least_float32, widest_float
 from .affine import Affine, FrozenBatchNorm
 
 
@@ -27,6 +27,9 @@ class Block(Versioned, nn.Module):
     """
 
     bias: nn.Parameter | None
+    input_names, output_names = ["x"], ["output"]
+    requantized = False
+    """Whether `layer.grid` is no longer the source's."""
 
     def __init__(
         self,
@@ -68,6 +71,28 @@ class Block(Versioned, nn.Module):
         if grid is None or self.folded_gain is None:
             return grid
         return scaled(grid, folded_gain(self))
+
+    @torch.no_grad()
+    def requantize(self, grid: Grid) -> Self:
+        """Put the weight on a grid like `self.grid`. `write_back` then stores both."""
+        if not isinstance(grid, Grid) or not fits(grid, self.weight.shape):
+            raise ExtractionError(
+                f"The grid does not fit the weight of {self.layer.name!r}. "
+                "Make it with block.grid.replace(), or block.layer.grid.replace()."
+            )
+        grid = on_device(grid, self.weight.device)
+        stored = grid.scale.to(product_type(grid, grid.scale.dtype)).to(grid.scale.dtype)
+        grid = dataclasses.replace(grid, scale=stored, stored=None)
+        gain: Any = 1.0
+        if self.folded_gain is not None:
+            gain = folded_gain(self).to(grid.scale.dtype)
+            grid = _unfolded(grid, self, torch.where(gain == 0, 1, gain))
+        unfolded = (self.weight / gain).nan_to_num()
+        snapped = grid.snap(unfolded.to(at_least_float32(unfolded.dtype)))
+        self.weight.copy_(snapped * gain)
+        self.layer = dataclasses.replace(self.layer, grid=with_integers(grid, snapped))
+        self.requantized = True
+        return self
 
     def before_layer(self, x: Tensor) -> Tensor:
         if self.folded_rank is not None and x.dim() != self.folded_rank:
@@ -129,6 +154,27 @@ def unfolded_grid(block: Block) -> Grid | None:
     return with_integers(block.layer.grid, weight)
 
 
+def _unfolded(grid: Grid, block: Block, gain: Tensor) -> Grid:
+    """What the source must have for a folded block to have `grid`."""
+    old = block.layer.grid
+    same_layout = old and (old.axis, old.group_size) == (grid.axis, grid.group_size)
+    if old is None or not same_layout or old.axis is None:
+        raise ExtractionError(
+            f"{block.layer.name!r} has its batch norm folded into its scales, in a way that its "
+            'quantizer cannot. Requantize the block that batchnorm="frozen" gives.'
+        )
+    gain = gain.expand_as(block.weight)
+    if old.group_size is None:
+        gain = gain.movedim(old.axis, 0).flatten(1)[:, 0]
+    else:
+        gain = gain.unflatten(old.axis, (-1, old.group_size)).select(old.axis + 1, 0)
+    mirrored = grid.qmin + grid.qmax - grid.zero_point
+    stays = (gain * old.scale > 0) | (grid.zero_point == old.zero_point)
+    zero = torch.where(stays, grid.zero_point, mirrored)
+    scale = grid.scale / gain.abs() * old.scale.sign()
+    return dataclasses.replace(grid, scale=scale, zero_point=zero, eps=old.eps)
+
+
 def folded(block: Block) -> Block:
     """A block with its per-channel steps in its weight and bias. It shares what is unchanged."""
     norm = block.batchnorm if block.foldable else None
@@ -140,6 +186,7 @@ def folded(block: Block) -> Block:
     pad = copy.deepcopy(block.pad)
     result = Block(block.layer, weight, bias, block.geometry, pad, None, kept)
     result.foldable, result.source_inputs = block.foldable, block.source_inputs
+    result.requantized = block.requantized
     result.folded_gain, result.holds_norm = steps.gain.cpu(), block.holds_norm
     result.folded_rank = weight.dim() if isinstance(norm, FrozenBatchNorm) else None
     return result

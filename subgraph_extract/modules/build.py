@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +31,7 @@ def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
         match.weight.value = None
     else:
         weight = _copy(weight)
+        weight = weight.contiguous() if weight.dim() == 2 else weight  # It may be a transpose.
     block = Block(layer, _plain(weight), bias, given, padding_of(match))
     block.affine = _affine(match.steps, match.op, weight)
     if match.norm and batchnorm != "omitted":
@@ -39,10 +40,14 @@ def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
     return (folded(block) if batchnorm == "folded" else block).eval()
 
 
-def build_region(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Region:
-    """Unless batch norms stay frozen, each layer that has one is replaced by its block."""
-    if batchnorm == "frozen":
-        return Region(cut)
+def build_region(cuts: list[Cut], matches: Collection[Match], batchnorm: str) -> Region:
+    if batchnorm != "frozen":
+        cuts = [_with_blocks(cut, matches, batchnorm) for cut in cuts]
+    return Region(*cuts)
+
+
+def _with_blocks(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Cut:
+    """Each layer that has a batch norm is replaced by its block."""
     nodes = {node.index: node for node in cut.nodes}
     for match in matches:
         last = match.output()
@@ -54,7 +59,7 @@ def build_region(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Region:
                 block.pad = None
                 nodes[last.index] = _replaced(last, "module", block, match.node.args[0])
                 nodes[last.index].call = match.name
-    return Region(dataclasses.replace(cut, nodes=list(nodes.values())))
+    return dataclasses.replace(cut, nodes=list(nodes.values()))
 
 
 def _can_fold(match: Match) -> bool:

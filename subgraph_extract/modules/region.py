@@ -6,41 +6,56 @@ import copy
 import dataclasses
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from ..errors import ExtractionError, GuardError
+from ..errors import ExtractionError, GuardError, suggest
 from ..graph.cut import Cut
 from ..graph.interpreter import Cursor, Interpreter, Values, evaluate, run_node
 from ..graph.node import Depends, Node, ancestors
 from ..released import Versioned
 from ..support.models import owner_of
-from ..support.trees import map_leaves
+from ..support.trees import map_leaves, named_tensors, tensors_in
 
 _STANDALONE = ("torch", "_operator", "operator", "builtins", "math", __name__.partition(".")[0])
 
 
 class Region(Versioned, nn.Module):
-    """Holds its tensors under the source's paths. They are frozen until `requires_grad_()`."""
+    """Holds its tensors under the source's paths. They are frozen until `requires_grad_()`.
 
-    def __init__(self, cut: Cut) -> None:
+    A second cut takes more inputs, and is run when those are given.
+    """
+
+    def __init__(self, *cuts: Cut) -> None:
         super().__init__()
         self._held: dict[int, list[str]] = {}
         self._untrainable = ""
-        self._cut = self._detach(cut)
-        self._interpreter = Interpreter(self._cut.nodes, self._cut.outputs)
-        floats = (n.dtype for n in cut.inputs if n.dtype and n.dtype.is_floating_point)
+        self._cuts = [self._detach(cut) for cut in cuts]
+        self._interpreters = [Interpreter(cut.nodes, cut.outputs) for cut in self._cuts]
+        floats = (n.dtype for n in cuts[0].inputs if n.dtype and n.dtype.is_floating_point)
         self._dtype = next(floats, None)
         super().train(False)
 
-    def forward(self, *inputs: Tensor) -> Any:
-        self._check(inputs)
-        given = zip(self._cut.inputs, inputs, strict=True)
-        cursor = Cursor({node.index: self._interpreter.private(node, x) for node, x in given})
-        self._interpreter.run(cursor, functools.partial(self._compute, inputs[0]))
-        results = [cursor.values[node.index] for node in self._cut.outputs]
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._cuts[-1].input_names)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._cuts[-1].output_names)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._bind(args, kwargs)
+        choice = 0 if len(inputs) == len(self._cuts[0].inputs) else -1
+        cut, interpreter = self._cuts[choice], self._interpreters[choice]
+        _check_shapes(cut, inputs)
+        given = zip(cut.inputs, inputs, strict=True)
+        cursor = Cursor({node.index: interpreter.private(node, x) for node, x in given})
+        interpreter.run(cursor, functools.partial(self._compute, interpreter, inputs[0]))
+        results = [cursor.values[node.index] for node in cut.outputs]
         if self._untrainable:
             for result in results:
                 if isinstance(result, Tensor) and result.requires_grad:
@@ -60,17 +75,35 @@ class Region(Versioned, nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        inputs, outputs = (
-            [node.name for node in end] for end in (self._cut.inputs, self._cut.outputs)
-        )
-        return f"{inputs} -> {outputs}"
+        return f"{self.input_names} -> {self.output_names}"
 
-    def _compute(self, like: Tensor, node: Node, values: Values) -> Any:
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The inputs in order. They may come in containers, as the source took them."""
+        inputs, names = list[Any](), self.input_names
+        for arg in args:
+            inputs += [arg] if isinstance(arg, Tensor | fx.Proxy) else tensors_in(arg)
+        named = named_tensors(kwargs) if kwargs else {}
+        for name in names[len(inputs) :]:
+            if name not in named:
+                break
+            inputs.append(named.pop(name))
+        for name in [*named, *(key for key in kwargs if _is_flag(kwargs[key]))]:
+            if name not in names:
+                raise ExtractionError(f"The region has no input {name!r}. {suggest(name, names)}")
+        if named or len(inputs) not in [len(cut.inputs) for cut in self._cuts]:
+            choices = " or ".join(str(cut.input_names) for cut in self._cuts)
+            raise ExtractionError(
+                f"The region takes the tensors {choices}; got {len(inputs) + len(named)}."
+            )
+        return inputs
+
+    def _compute(self, interpreter: Interpreter, like: Tensor, node: Node, values: Values) -> Any:
         if node.index in self._held:
             held = self._look_up(node)
             if node.kind == "module":
                 return run_node(node, values, held)
-            return self._interpreter.private(node, held)
+            if node.op is None:
+                return interpreter.private(node, held)
         if node.op is None:
             return node.value
         if node.names_device:
@@ -97,21 +130,6 @@ class Region(Versioned, nn.Module):
         args, kwargs = map_leaves((args, kwargs), moved)
         return op(*args, **kwargs)
 
-    def _check(self, inputs: tuple[Tensor, ...]) -> None:
-        if len(inputs) != len(self._cut.inputs):
-            names = [node.name for node in self._cut.inputs]
-            raise ExtractionError(f"The region takes the tensors {names}; got {len(inputs)}.")
-        for node, x in zip(self._cut.inputs, inputs, strict=True):
-            sizes = self._cut.sizes.get(node, {})
-            ranked = (self._cut.ranked or sizes) and node.shape is not None
-            wrong_rank = ranked and x.dim() != len(node.shape or ())
-            if wrong_rank or any(x.shape[axis] != size for axis, size in sizes.items()):
-                raise GuardError(
-                    f"The code after {node.name!r} was recorded for shape {node.shape}, and may "
-                    f"not hold for {tuple(x.shape)}. Extract from the eager model, with example "
-                    "inputs like this one."
-                )
-
     def _refuse_training(self, *_: Any) -> None:
         raise ExtractionError(
             f"This region cannot be trained: {self._untrainable}, so its gradient is unknown. "
@@ -120,12 +138,13 @@ class Region(Versioned, nn.Module):
 
     def _detach(self, cut: Cut) -> Cut:
         """Copies of the nodes that point to nothing else on the tape. Tensors go into `self`."""
-        listed = {node.index: node for node in cut.nodes}
-        ends = cut.guards + cut.outputs
-        needed = ancestors(ends, lambda n: _is_leaf(listed.get(n.index)), listed)
+        listed, given = {node.index: node for node in cut.nodes}, set(cut.inputs)
+        needed = ancestors(
+            cut.guards + cut.outputs, lambda n: _is_leaf(listed.get(n.index)), listed
+        )
         copies: dict[int, Node] = {}
-        for node in (*cut.inputs, *(n for n in needed if n not in cut.inputs)):
-            leaf = node in cut.inputs or _is_leaf(node)
+        for node in (*cut.inputs, *(n for n in needed if n not in given)):
+            leaf = node in given or _is_leaf(node)
             parts = ((), {}, ()) if leaf else (node.args, node.kwargs, node.inputs)
             args, kwargs, inputs = map_leaves(
                 parts, lambda x: copies[x.index] if isinstance(x, Node) else x
@@ -134,25 +153,29 @@ class Region(Versioned, nn.Module):
             copies[node.index] = twin
             if leaf:
                 twin.op, twin.writes = None, ()
-            if node not in cut.inputs:
+            if node not in given:
                 self._adopt(node, twin)
-        inputs = [copies[node.index] for node in cut.inputs]
-        nodes = [node for _, node in sorted(copies.items()) if node not in inputs]
-        outputs = [copies[node.index] for node in cut.outputs]
-        sizes = {copies[node.index]: fixed for node, fixed in cut.sizes.items()}
-        return Cut(nodes, inputs, outputs, sizes, cut.ranked)
+        return dataclasses.replace(
+            cut,
+            nodes=[copies[node.index] for node in needed if node not in given],
+            inputs=[copies[node.index] for node in cut.inputs],
+            outputs=[copies[node.index] for node in cut.outputs],
+            sizes={copies[node.index]: fixed for node, fixed in cut.sizes.items()},
+        )
 
     def _adopt(self, node: Node, twin: Node) -> None:
+        is_new = node.index not in self._held
         if node.kind == "module":
             twin.op = None
-            self._hold(node, node.call or "layer", copy.deepcopy(node.op).requires_grad_(False))  # type: ignore[union-attr]
+            if is_new:
+                module: Any = copy.deepcopy(node.op)
+                self._hold(node, node.call or "layer", module.requires_grad_(False))
         elif _is_leaf(node):
-            value = evaluate(node)
-            if isinstance(value, Tensor):
+            if not isinstance(value := evaluate(node), Tensor):
+                twin.value = value
+            elif is_new:
                 value = value.detach().clone()
                 self._hold(node, node.name, nn.Parameter(value, False) if node.parameter else value)
-            else:
-                twin.value = value
         elif isinstance(node.op, types.MethodDescriptorType | types.WrapperDescriptorType):
             twin.op = _Method(node.op.__name__)
         if node.gradient == "custom":
@@ -164,7 +187,7 @@ class Region(Versioned, nn.Module):
         """Register a tensor or module under the source's path, or under a free name."""
         path = name.replace("/", "_").split(".")
         owner, last = owner_of(self, ".".join(path))
-        if not isinstance(owner, nn.Module) or hasattr(owner, last):
+        if not isinstance(owner, nn.Module) or last in dir(type(owner)) or hasattr(owner, last):
             owner, last = self, f"{'_'.join(path)}_{node.index}"
             path = [last]
         if isinstance(value, nn.Module | nn.Parameter):
@@ -174,19 +197,46 @@ class Region(Versioned, nn.Module):
         self._held[node.index] = path
 
 
-def cut_of(region: Region) -> Cut:
-    """A copy of the region's nodes, which refer to its tensors and modules again."""
-    twin = copy.deepcopy(region._cut, _shared_ops(region._cut))
+def cut_of(region: Region, inputs: int | None = None) -> Cut:
+    """A copy of the nodes that run on so many inputs. They refer to the region's tensors again."""
+    cut = next((cut for cut in region._cuts if len(cut.inputs) == inputs), region._cuts[0])
+    twin = copy.deepcopy(cut, {id(node.op): node.op for node in cut.nodes})
     for node in twin.nodes:
         if node.kind == "module":
             node.op = region._look_up(node)
-        elif node.index in region._held:
+        elif node.index in region._held and node.op is None:
             node.value = region._look_up(node).data
     return twin
 
 
-def _shared_ops(cut: Cut) -> dict[int, Any]:
-    return {id(node.op): node.op for node in cut.nodes}
+def held_by(region: Region) -> Iterator[tuple[Node, Any]]:
+    """Each of its tensors and modules, with the node that it stands for."""
+    nodes = {node.index: node for cut in region._cuts for node in cut.nodes if node.op is None}
+    return ((nodes[index], region._look_up(nodes[index])) for index in region._held)
+
+
+def bound_inputs(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """Keywords as positional arguments. For any module but a region, in the order given."""
+    if isinstance(module, Region):
+        return tuple(module._bind(args, kwargs))
+    return (*args, *kwargs.values())
+
+
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool | int | float | str)
+
+
+def _check_shapes(cut: Cut, inputs: list[Tensor]) -> None:
+    for node, x in zip(cut.inputs, inputs, strict=True):
+        sizes = cut.sizes.get(node, {})
+        ranked = (cut.ranked or sizes) and node.shape is not None
+        wrong_rank = ranked and x.dim() != len(node.shape or ())
+        if wrong_rank or any(x.shape[axis] != size for axis, size in sizes.items()):
+            raise GuardError(
+                f"The code after {node.name!r} was recorded for shape {node.shape}, and may "
+                f"not hold for {tuple(x.shape)}. Pass all of the region's input_names, or extract "
+                "from the eager model with example inputs like this one."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,5 +253,7 @@ def _is_leaf(node: Node | None) -> bool:
     """Whether a node is held, not computed. A toolkit's call on constants is, to stand alone."""
     if node is None or node.op is None:
         return True
-    package = (getattr(node.op, "__module__", None) or "torch").partition(".")[0]
-    return node.depends is Depends.NOTHING and package not in _STANDALONE and node.shape is not None
+    if node.depends is not Depends.NOTHING or node.shape is None:
+        return False
+    module = getattr(node.op, "__module__", None) or "torch"
+    return module.partition(".")[0] not in _STANDALONE or module.endswith(".torchao")

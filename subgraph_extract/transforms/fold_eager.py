@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from ..errors import ExtractionError
-from ..graph.node import Call, Node
-from ..matching.layers import Match, constants_of, consumers
+from ..graph.node import Call, Node, constants_of
+from ..matching.layers import Match, consumers
 from ..matching.program import Program
 from ..support.models import modules_by_path
 from .absorb import (

@@ -1,0 +1,70 @@
+"""Weights that are tensor subclasses, such as torchao's, as nodes on plain tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph import fake_quant, ops
+from ..graph.interpreter import evaluate, run_node
+from ..graph.node import Depends, Node
+from ..support.tolerances import is_close
+from .builder import Builder
+
+
+def is_wrapper(tensor: Any) -> bool:
+    """Whether a tensor's values are kept in other tensors, in a format of its own."""
+    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
+def lower_weight(builder: Builder, weight: Any, name: str) -> Node:
+    """The node of its dequantized value."""
+
+    def part(key: str, value: Tensor | None) -> Node | None:
+        if value is None:
+            return None
+        facts: Any = {"shape": tuple(value.shape), "dtype": value.dtype, "device": value.device}
+        path = name and f"{name}{key}"
+        return builder.append("constant", path, value=value.detach(), parameter=False, **facts)
+
+    integers, kind = getattr(weight, "qdata", None), type(weight).__name__
+    if integers is not None and integers.dtype == torch.int8 and integers.shape == weight.shape:
+        bits = int(str(getattr(weight, "target_dtype", torch.int8)).rpartition("int")[2])
+        given = {key: part(f".{key}", getattr(weight, key)) for key in ("scale", "zero_point")}
+        limits = {"qmin": -(2 ** (bits - 1)), "qmax": 2 ** (bits - 1) - 1}
+        kwargs = {**given, **limits, "block_size": tuple(weight.block_size), "dtype": weight.dtype}
+        call = (
+            "dequantize_blocks",
+            fake_quant.dequantize_blocks,
+            (part(".qdata", integers),),
+            kwargs,
+        )
+        return builder.add(ops.NormalizedCall(*call))
+    try:
+        values = getattr(weight, "get_original_weight", weight.dequantize)().to(weight.dtype)
+    except Exception:  # It has no such method, or none for this device.
+        values = weight
+    if is_wrapper(values):
+        return builder.add_opaque([], f"it is a {kind}, which only its own kernels can read")
+    copy = "dequantized_copy", fake_quant.dequantized_copy, (part("", values),), {"origin": kind}
+    return builder.add(ops.NormalizedCall(*copy))
+
+
+def confirm(node: Node, operands: list[tuple[Node, Tensor]], result: Any) -> None:
+    """A subclass may compute anything. Refuse the call unless plain tensors give its result."""
+    if not isinstance(result, Tensor) or is_wrapper(result) or node.opaque:
+        return
+    kind = next(type(tensor).__name__ for _, tensor in operands if is_wrapper(tensor))
+    try:
+        values = {n.index: evaluate(n) if is_wrapper(x) else x for n, x in operands}
+        values |= {n.index: n.value for n in node.inputs if n.index not in values}
+        rounds = any(source.kind in ops.FAKE_QUANTIZERS for source in node.inputs)
+        with torch.no_grad():
+            agrees = not node.writes and is_close(run_node(node, values), result, rounds)
+    except Exception:
+        agrees = False
+    if not agrees:
+        node.opaque = f"its {kind} computes something else than the dequantized weight would"
+        node.depends = Depends.DATA
