@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from . import nncf
     from .analysis.capture import capture
     from .analysis.compare import compare
+    from .analysis.sensitivity import sensitivity
     from .analysis.verify import verify
+    from .calibration.allocate import allocate_bits
     from .calibration.calibrate import calibrate
     from .editing.write_back import write_back
     from .export.onnx_file import export_onnx
@@ -36,6 +38,7 @@ __all__ = [
     "Quantizer",
     "Report",
     "accelerate",
+    "allocate_bits",
     "calibrate",
     "capture",
     "compare",
@@ -46,6 +49,7 @@ __all__ = [
     "fold_batchnorm",
     "nncf",
     "revert_sync_batchnorm",
+    "sensitivity",
     "trace",
     "verify",
     "write_back",
@@ -53,6 +57,8 @@ __all__ = [
 
 # Names load on first use, so that the command line's help does not wait for torch.
 _HOMES = {
+    "analysis.sensitivity": ["sensitivity"],
+    "calibration.allocate": ["allocate_bits"],
     "calibration.calibrate": ["calibrate"],
     "analysis.capture": ["capture"],
     "analysis.compare": ["compare"],

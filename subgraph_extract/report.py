@@ -67,9 +67,6 @@ class Report(Versioned):
         return "\n".join(lines + self._footer())
 
     def _repr_html_(self) -> str:
-        return self.html_table()
-
-    def html_table(self) -> str:
         rows = [
             "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line)
             for number, line in enumerate(self._cells())
@@ -81,14 +78,20 @@ class Report(Versioned):
 
     def _cells(self) -> list[list[str]]:
         header = list(self.rows[0]) if self.rows else ["no layers"]
-        return [header, *([_text(row[key]) for key in header] for row in self.rows)]
+        return [header, *([text_of(row[key]) for key in header] for row in self.rows)]
 
     def _footer(self) -> list[str]:
         skipped = [f"skipped {name}: {reason}" for name, reason in self.skipped.items()]
-        return skipped + [f"{key}: {_text(value)}" for key, value in self.summary.items()]
+        lines = []
+        for key, value in self.summary.items():
+            if not isinstance(value, dict):
+                lines.append(f"{key}: {text_of(value)}")
+            elif len(value) > 1 or any("note" in figures for figures in value.values()):
+                lines += [f"{key}, {name}: {text_of(figures)}" for name, figures in value.items()]
+        return skipped + lines
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     match value:
         case None:
             return "-"
@@ -98,6 +101,8 @@ def _text(value: Any) -> str:
             return f"{value:,}"
         case float():
             return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        case dict():
+            return ", ".join(f"{key} {text_of(item)}" for key, item in value.items())
         case tuple():
             return "x".join(map(str, value))
     return str(value)

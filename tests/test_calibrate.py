@@ -51,7 +51,6 @@ def test_patches_times_the_matrix_is_the_layer(data):
     )
     matrix = op.matrix(model[0].weight.data)
     close((rows @ matrix.mT).transpose(0, 1).flatten(1), y.movedim(1, -1).flatten(0, -2))
-    close(op.patch_sum(x), rows.sum(1))
     assert torch.equal(op.weight(matrix), model[0].weight)
 
 

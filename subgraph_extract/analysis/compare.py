@@ -5,90 +5,110 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..extraction import source_of
-from ..files import PathLike, replacing
+from ..files import PathLike
 from ..graph.interpreter import Cursor
 from ..modules.block import folded
-from ..report import Report
+from ..report import Report, Row
 from ..support.data import Transform, batches
 from ..support.state import measuring
 from . import page
-from .pairing import LayerPair, ModelPair, TraceCache
+from .layer_pair import LayerPair
+from .outputs import OutputMeter
+from .pairing import ModelPair, TraceCache
+from .positions import MaskFunction, mask_of
 from .sqnr import SQNRMeter
 
 
 class Comparison(Report):
-    def to_html(self) -> str:
-        """One self-contained page, with a chart along the model's depth."""
-        return page.render(self)
+    def to_html(self, sensitivity: Report | None = None) -> str:
+        """One self-contained page. With a report of `sensitivity`, it says what to mend."""
+        return page.render(sensitivity, self)
 
-    def save_html(self, path: PathLike) -> None:
-        with replacing(path) as scratch:
-            scratch.write_text(self.to_html(), encoding="utf-8")
+    def save_html(self, path: PathLike, sensitivity: Report | None = None) -> None:
+        page.save(self.to_html(sensitivity), path)
 
 
 @measuring
 def compare(
-    float_model: Any, quantized_model: Any, data: Any, *, transform: Transform = None
+    float_model: Any,
+    quantized_model: Any,
+    data: Any,
+    *,
+    transform: Transform = None,
+    mask: MaskFunction = None,
 ) -> Comparison:
     """A row for each layer, with signal-to-noise ratios in decibels.
 
     `isolated_sqnr` is that of the quantized block on the float model's input, and
     `accumulated_sqnr` that of the layer inside the quantized model. `mean_shift` is the root mean
-    square, over channels, of the accumulated error's mean.
+    square, over channels, of the accumulated error's mean. `mask` gives the positions of a batch
+    that count; by default, its `attention_mask`.
     """
     reference, quantized = source_of(float_model), source_of(quantized_model)
-    routes, output = TraceCache(reference, quantized), SQNRMeter()
-    meters: dict[str, _Meter] = {}
+    traces, outputs = TraceCache(reference, quantized), OutputMeter()
+    meters: dict[str, _LayerMeter] = {}
     for batch in batches(reference, data, transform):
-        twins = routes(batch)
-        cursors = twins.start(batch)
-        for name, pair in twins.pairs.items():
+        models, counting = traces(batch), mask_of(batch, mask)
+        cursors = models.start(batch)
+        for name, pair in models.pairs.items():
             if name not in meters:
-                meters[name] = _Meter(pair)
-            meters[name].add(twins, pair, *cursors)
-        output.add_all(twins.quantized.finish(cursors[1]), twins.reference.finish(cursors[0]))
+                meters[name] = _LayerMeter(pair)
+            meters[name].add(models, pair, cursors, counting)
+        results = models.quantized.finish(cursors[1]), models.reference.finish(cursors[0])
+        outputs.add(models.reference.outputs, *results, counting)
     rows = [
         {"name": name, "depth": depth, **meter.row()}
         for depth, (name, meter) in enumerate(meters.items())
     ]
-    return Comparison(rows, twins.skipped, output_sqnr=output.sqnr)
+    return Comparison(rows, models.skipped, **outputs.summary())
 
 
-class _Meter:
+class _LayerMeter:
     def __init__(self, pair: LayerPair) -> None:
-        self.reference, self.block = pair.blocks()
+        self.pair, (self.reference, self.block) = pair, pair.blocks()
         self.weight, self.isolated, self.accumulated = SQNRMeter(), SQNRMeter(), SQNRMeter()
         self.weight.add(folded(self.block).weight, folded(self.reference).weight)
         self.total, self.count = torch.zeros((), dtype=torch.float64), 0
 
-    def add(self, twins: ModelPair, pair: LayerPair, reference: Cursor, quantized: Cursor) -> None:
+    def add(
+        self,
+        models: ModelPair,
+        pair: LayerPair,
+        cursors: tuple[Cursor, Cursor],
+        mask: Tensor | None,
+    ) -> None:
         block, weight = self.block, self.block.weight
-        x, y = (
-            twins.reference.input(reference, pair.reference.node),
-            twins.reference.output(reference, pair.reference.node),
-        )
-        actual = twins.quantized.output(quantized, pair.quantized.node)
-        if x is not None and y is not None and actual is not None:
-            expected = self.reference.after_layer(y.to(weight.device))
-            self.isolated.add(
-                block.after_layer(block.op(x.to(weight), weight, block.bias)), expected
-            )
-            error = self.accumulated.add(block.after_layer(actual), expected)
-            error = error.movedim(1 - weight.dim(), 0).reshape(error.size(1 - weight.dim()), -1)
-            self.total, self.count = (
-                self.total + error.sum(1).cpu().double(),
-                self.count + error.size(1),
-            )
+        x = models.reference.input(cursors[0], pair.reference.node)
+        y = models.reference.output(cursors[0], pair.reference.node)
+        actual = models.quantized.output(cursors[1], pair.quantized.node)
+        if x is None or y is None or actual is None or not y.numel():
+            return
+        expected = pair.counted(self.reference.after_layer(y.to(weight.device)), mask)
+        alone = block.op(pair.rescaled_input(x.to(weight)), weight, block.bias)
+        self.isolated.add(pair.counted(block.after_layer(alone), mask), expected)
+        if not pair.routed and actual.shape == y.shape:
+            error = self.accumulated.add(pair.counted(block.after_layer(actual), mask), expected)
+            self.total = self.total + error.sum(0).cpu().double()
+            self.count += len(error)
 
-    def row(self) -> dict[str, Any]:
-        layer = self.block.layer
+    def row(self) -> Row:
+        layer, notes = self.block.layer, []
+        if any(scales is not None for scales in self.pair.rescaling):
+            notes.append("its channels are rescaled, which is allowed for")
+        if not self.count:
+            notes.append("not comparable in place: each model sends it other rows, or none")
+        ran = self.isolated.signal or self.isolated.noise or self.count
         return {
             "kind": layer.kind,
             "bits": layer.grid and layer.grid.bits,
             "weight_sqnr": self.weight.sqnr,
-            "isolated_sqnr": self.isolated.sqnr,
-            "accumulated_sqnr": self.accumulated.sqnr,
-            "mean_shift": float((self.total / self.count).square().mean().sqrt()),
+            "isolated_sqnr": self.isolated.sqnr if ran else None,
+            "accumulated_sqnr": self.accumulated.sqnr if self.count else None,
+            "mean_shift": float((self.total / self.count).square().mean().sqrt())
+            if self.count
+            else None,
+            "note": "; ".join(notes),
         }

@@ -1,13 +1,12 @@
-"""A float model and its quantized twin, layer beside layer."""
+"""A float model and its quantized copy, layer beside layer."""
 
 from __future__ import annotations
 
 import statistics
 import sys
-from dataclasses import dataclass
+from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted
@@ -16,55 +15,65 @@ from ..graph.interpreter import Cursor, evaluate
 from ..graph.node import Depends, Tape
 from ..matching.layers import Match
 from ..matching.program import Program
-from ..modules.block import Block, folded
-from ..modules.build import build_block
+from ..modules.block import foldable_steps
 from ..support.data import inputs_for
 from ..support.inputs import form_of
-from ..support.tolerances import relative_error, tolerance
+from ..support.models import device_of, is_a, modules_by_path
 from ..support.trees import map_tensors
+from . import wiring
+from .layer_pair import LayerPair
 from .replay import Replay
+from .rescaling import Rescaling, WeightPair
 
 _MISMATCH = "The models do not correspond: {}. Pass the float model, then one quantized from it."
-
-
-@dataclass
-class LayerPair:
-    """One layer in both models, with the batch-norm mode in which the two outputs compare."""
-
-    reference: Match
-    quantized: Match
-    reference_mode: str
-    quantized_mode: str
-
-    def blocks(self) -> tuple[Block, Block]:
-        """The float block and the quantized block, both where the quantized model is."""
-        block = build_block(self.quantized, self.quantized_mode)
-        return build_block(self.reference, self.reference_mode).to(block.weight.device), block
-
-    def is_quantized(self) -> bool:
-        """Also true of a quantizer that we do not know, if it changes the weight."""
-        layer = self.quantized.layer
-        if layer.grid or layer.input_grid:
-            return True
-        reference, weight = (folded(block).weight for block in self.blocks())
-        return relative_error(weight, reference) > tolerance(weight.dtype)
 
 
 class ModelPair:
     """Both models' tapes, for the batches that take one way through them."""
 
     def __init__(self, reference: Program, quantized: Program) -> None:
-        self.models = source_of(reference), source_of(quantized)
+        self.programs = reference, quantized
         self.skipped = reference.skipped | quantized.skipped
-        self.pairs = {b.name: _pair(a, b) for a, b in _correspond(reference, quantized)}
-        self.reference = Replay(
-            reference.tape, [pair.reference.node for pair in self.pairs.values()]
-        )
-        self.quantized = Replay(quantized.tape, [p.quantized.node for p in self.pairs.values()])
+        self.pairs = {b.name: LayerPair.of(a, b) for a, b in _correspond(reference, quantized)}
+        self.reference = Replay(reference, [pair.reference.node for pair in self.pairs.values()])
+        self.quantized = Replay(quantized, [pair.quantized.node for pair in self.pairs.values()])
+        self.routed = wiring.routed_nodes(quantized.tape)
+        modules = modules_by_path(source_of(reference))
+        for pair in self.pairs.values():
+            pair.routed = pair.quantized.node in self.routed
+            path = reference.tape.calls[pair.reference.node.call].path
+            pair.time_major = is_a(modules.get(path), "MultiheadAttention")
+
+    def inputs(self, batch: Any) -> tuple[list[Tensor], list[Tensor]]:
+        first, second = (inputs_for(source_of(program), batch) for program in self.programs)
+        return first, second
 
     def start(self, batch: Any) -> tuple[Cursor, Cursor]:
-        reference, quantized = (inputs_for(model, batch) for model in self.models)
+        reference, quantized = self.inputs(batch)
         return self.reference.start(reference), self.quantized.start(quantized)
+
+    def takes(self, batch: Any) -> bool:
+        reference, quantized = self.inputs(batch)
+        return self.reference.takes(reference) and self.quantized.takes(quantized)
+
+    def find_rescalings(self, batch: Any, known: dict[str, Rescaling]) -> None:
+        """The models only run if a weight suggests one. `known` has those of earlier routes."""
+        found, cursors = dict[str, Rescaling](), self.start(batch)
+        for name, pair in self.pairs.items():
+            if name not in known and (weights := _weight_pair(pair)).is_rescaled():
+                x = self.reference.input(cursors[0], pair.reference.node)
+                x_q = self.quantized.input(cursors[1], pair.quantized.node)
+                if x is not None and x_q is not None and x.shape == x_q.shape:
+                    found[name] = weights.best(*(pair.counted(t.to(x_q), None) for t in (x, x_q)))
+        if any(rescaling.outputs is not None for rescaling in found.values()):
+            # A gain on the output that no later layer takes back is an error, and has to show.
+            nodes = {pair.quantized.node: name for name, pair in self.pairs.items()}
+            undoing = {name for name, x in (known | found).items() if x.inputs is not None}
+            for node, later in wiring.next_layers(self.quantized.tape, nodes).items():
+                if nodes[node] in found and not undoing & {nodes[x] for x in later}:
+                    found[nodes[node]] = found[nodes[node]]._replace(outputs=None)
+        for name, pair in self.pairs.items():
+            pair.rescaling = known.setdefault(name, found.get(name, Rescaling()))
 
 
 class TraceCache:
@@ -72,27 +81,50 @@ class TraceCache:
 
     def __init__(self, reference: nn.Module, quantized: nn.Module) -> None:
         self.models = reference, quantized
-        self.known: dict[Any, ModelPair] = {}
-        self._by_form: dict[str, ModelPair] = {}
+        self.rescalings: dict[str, Rescaling] = {}
+        self._by_route: dict[Any, ModelPair] = {}
+        self._by_form: dict[str, list[ModelPair]] = defaultdict(list)
+
+    def rescalings_on_cpu(self) -> dict[str, Rescaling]:
+        return map_tensors(self.rescalings, Tensor.cpu)
+
+    def adopt(self, rescalings: dict[str, Rescaling]) -> None:
+        """Use those that another process found."""
+        self.rescalings |= map_tensors(rescalings, lambda x: x.to(device_of(self.models[1])))
+        for models in self._by_route.values():
+            for name, pair in models.pairs.items():
+                pair.rescaling = self.rescalings[name]
 
     def __call__(self, batch: Any) -> ModelPair:
         form = form_of(batch)
-        if form in self._by_form:
-            return self._by_form[form]
-        graphs = [program_of(model, batch) for model in self.models]
+        if known := next((pair for pair in self._by_form[form] if pair.takes(batch)), None):
+            return known
+        programs = [program_of(model, batch) for model in self.models]
         numbers = form_of(map_tensors(batch, lambda x: (x.dim(), x.dtype)))
-        key = numbers, *(_route(program.tape, form) for program in graphs)
-        if key not in self.known:
-            self.known[key] = ModelPair(*graphs)
-        if not any(g.depends is Depends.DATA for program in graphs for g in program.tape.guards):
-            self._by_form[form] = self.known[key]
-        return self.known[key]
+        key = numbers, *(_route(program.tape, form) for program in programs)
+        if key not in self._by_route:
+            self._by_route[key] = ModelPair(*programs)
+            self._by_route[key].find_rescalings(batch, self.rescalings)
+        pair = self._by_route[key]
+        has_guards = any(g.depends is Depends.DATA for x in programs for g in x.tape.guards)
+        # A pair that was recorded at other sizes holds those in its guards on values.
+        if pair not in self._by_form[form] and (not has_guards or pair.programs[0] is programs[0]):
+            self._by_form[form].append(pair)
+        return pair
 
 
 def _route(tape: Tape, form: str) -> str:
     """What tells one way through a model from another."""
     calls = [node.name for node in tape.nodes], [guard.args[1] for guard in tape.guards]
     return repr(calls) + (form if tape.baked_from < sys.maxsize else "")
+
+
+def _weight_pair(pair: LayerPair) -> WeightPair:
+    weights = []
+    for block in pair.blocks():
+        gain = block.op.spread(foldable_steps(block).gain).float()
+        weights.append(block.weight.float() * gain)
+    return WeightPair(pair.quantized.op, *weights)
 
 
 def _correspond(reference: Program, quantized: Program) -> list[tuple[Match, Match]]:
@@ -102,48 +134,32 @@ def _correspond(reference: Program, quantized: Program) -> list[tuple[Match, Mat
     if not second:
         why = next(iter(quantized.skipped.values()), "it has no convolution or linear layer")
         raise ExtractionError(f"The quantized model has no layer to work on: {why}.")
-    if first.keys() == second.keys():
-        pairs = [(first[name], match) for name, match in second.items()]
+    guards = (guard for program in (reference, quantized) for guard in program.tape.guards)
+    branches = bool(wiring.routed_nodes(quantized.tape)) or any(
+        g.depends is Depends.DATA for g in guards
+    )
+    if first.keys() == second.keys() or (branches and first.keys() & second.keys()):
+        pairs = [(first[name], match) for name, match in second.items() if name in first]
     elif len(first) == len(second):
         pairs = list(zip(first.values(), second.values(), strict=True))
     else:
         alone = sorted(first.keys() ^ second.keys())[:5]
         raise ExtractionError(_MISMATCH.format(f"only one of them has {quoted(alone)}"))
     for a, b in pairs:
-        if (a.node.kind, a.weight.shape, a.node.shape) != (
-            b.node.kind,
-            b.weight.shape,
-            b.node.shape,
-        ):
+        alike = (a.node.kind, a.weight.shape) == (b.node.kind, b.weight.shape)
+        if not alike or (a.node.shape != b.node.shape and not branches):
             raise ExtractionError(_MISMATCH.format(f"{a.name!r} has another kind or shape"))
     if statistics.median(_likeness(a, b) for a, b in pairs) < 0.5:
         raise ExtractionError(_MISMATCH.format("their weights are unrelated"))
     return pairs
 
 
-def _pair(reference: Match, quantized: Match) -> LayerPair:
-    if reference.unfoldable or quantized.unfoldable:
-        return LayerPair(reference, quantized, "omitted", "omitted")
-    mode = "frozen"
-    if reference.norm and not quantized.norm:  # It is folded there, or hidden behind a quantizer.
-        weight = _effective_weight(quantized, "folded")
-        gaps = {
-            m: (_effective_weight(reference, m).to(weight) - weight).norm()
-            for m in ("folded", "omitted")
-        }
-        mode = "omitted" if gaps["omitted"] < gaps["folded"] else mode
-    return LayerPair(reference, quantized, mode, "frozen")
-
-
-def _effective_weight(match: Match, mode: str) -> Tensor:
-    return folded(build_block(match, mode)).weight.data
-
-
 def _likeness(first: Match, second: Match) -> float:
-    """The mean cosine between the weights of each channel. Folding changes only its sign."""
+    """How far the weights' signs agree in each channel. Folding flips all of them or none."""
     axis = first.op.output_axis
     a, b = (
-        evaluate(m.weight).transpose(0, axis)[:32].flatten(1).float().cpu() for m in (first, second)
+        evaluate(m.weight).transpose(0, axis)[:32].flatten(1).sign().float().cpu()
+        for m in (first, second)
     )
-    cosines = torch.cosine_similarity(a, b, eps=1e-30)[a.any(1) & b.any(1)]
-    return float(cosines.abs().mean()) if len(cosines) else 1.0
+    signs = (a * b)[(a * b).any(1)]
+    return float((signs.sum(1).abs() / signs.abs().sum(1)).mean()) if len(signs) else 1.0

@@ -3,29 +3,35 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from ..support.devices import at_least_float32
 
+
+@dataclass
 class SQNRMeter:
     """The energy of a signal, and that of another's difference from it."""
 
-    def __init__(self, signal: float = 0.0, noise: float = 0.0) -> None:
-        self.signal, self.noise = signal, noise
+    signal: float = 0.0
+    noise: float = 0.0
 
     def add(self, actual: Tensor, expected: Tensor) -> Tensor:
-        """Returns the difference."""
-        expected = expected.to(actual.device, torch.promote_types(actual.dtype, torch.float32))
+        """Returns the difference. An infinity in both is no signal, and in one is endless noise."""
+        expected = expected.to(actual.device, at_least_float32(actual.dtype))
         difference = actual - expected
-        self.signal += float(expected.square().sum())
-        self.noise += float(difference.square().sum())
+        signal, noise = energy(expected), energy(difference)
+        if not math.isfinite(signal + noise):
+            alike = (actual == expected) | (actual.isnan() & expected.isnan())
+            difference = difference.masked_fill(alike, 0)
+            signal, noise = energy(expected.nan_to_num(0, 0, 0)), energy(difference)
+        self.signal += signal
+        self.noise += math.inf if math.isnan(noise) else noise
         return difference
 
-    def add_all(self, actual: list[Tensor], expected: list[Tensor]) -> None:
-        for y, truth in zip(actual, expected, strict=False):
-            if y.shape == truth.shape:  # A detector finds more boxes or fewer.
-                self.add(y, truth)
+    def __add__(self, other: SQNRMeter) -> SQNRMeter:
+        return SQNRMeter(self.signal + other.signal, self.noise + other.noise)
 
     @property
     def sqnr(self) -> float:
@@ -33,3 +39,7 @@ class SQNRMeter:
         if self.noise <= 0 or not self.signal:
             return -math.inf if self.noise > 0 else math.inf
         return 10 * (math.log10(self.signal) - math.log10(self.noise))
+
+
+def energy(x: Tensor) -> float:
+    return float(x.detach().to(at_least_float32(x.dtype)).square().sum())

@@ -1,4 +1,8 @@
-"""Chooses the integers that minimise a layer's output error, by second-order error feedback."""
+"""Chooses the integers that minimise a layer's output error, by second-order error feedback.
+
+This is GPTQ (Frantar et al., 2022, arXiv:2210.17323) in activation order. It aims at the float
+model's output rather than at the layer's own, and can go on by coordinate descent.
+"""
 
 from __future__ import annotations
 
@@ -9,95 +13,143 @@ import torch
 from torch import Tensor
 
 from .bounds import IntegerBounds
+from .hessian import Blocking
 
-_BLOCK = 64
+_SPAN = 64
 
 
 class Regularization(NamedTuple):
     """How far to distrust statistics that come from few samples."""
 
     damping: float
-    """The pull towards the float weight, as a share of an input's energy plus the mean."""
+    """The pull towards the float weight, as a share of an input's energy plus the median."""
     compensation: float
     """The share of earlier layers' errors to make up for."""
 
 
-class GPTQSolver:
-    """One layer's normal equations. Tensors inside are (groups, columns, outputs)."""
+class NormalEquations:
+    """One layer's, with the columns in the order of their inputs' energy."""
 
     def __init__(
-        self,
-        weight: Tensor,
-        bounds: IntegerBounds,
-        gram: Tensor,
-        cross: Tensor,
-        taps: int,
-        pooled: float,
+        self, weight: Tensor, gram: Tensor, cross: Tensor, blocking: Blocking, pooled: float
     ) -> None:
-        gram = gram.lerp(_separable(gram, taps), pooled) if taps > 1 else gram
+        """`pooled` is the share of the Hessian that is replaced by its Kronecker approximation."""
+        self.weight, self.blocking = weight, blocking
+        if blocking.taps > 1 and pooled:
+            gram = _kronecker(gram, blocking.taps).lerp_(gram, 1 - pooled)
         self.order = gram.diagonal(dim1=1, dim2=2).float().argsort(dim=1, stable=True)
         self.gram = self._sorted(self._sorted(gram))
-        self.weight, self.cross = self._sorted(weight), self._sorted(cross)
-        self.bounds = IntegerBounds(*map(self._sorted, bounds))
+        self.cross = self._sorted(cross)
 
-    def solve(self, regularization: Regularization, sweeps: int = 0) -> Tensor | None:
-        """Values on the bounds, as a weight matrix. `None` if the equations are too singular.
-
-        First comes the real-valued optimum. Then columns are rounded one by one, those of the
-        most energetic inputs first, and each one's error is passed on to the rest. With
-        `gram = L @ L.T` the error is `|delta @ L|^2`, so going back through `L` needs no inverse.
-        Each sweep then rounds every column again, given all the others.
-        """
-        gram = self.gram.clone()
-        energy = gram.diagonal(dim1=1, dim2=2)
-        mean = energy.mean(1, keepdim=True)
-        energy += torch.where(mean > 0, regularization.damping * (mean + energy), 1.0)
-        factor, failed = torch.linalg.cholesky_ex(gram)
+    def solver(self, regularization: Regularization) -> GPTQSolver | None:
+        """`None` if the equations are too singular."""
+        hessian = self.gram.clone()
+        energy = hessian.diagonal(dim1=1, dim2=2)
+        # The mean would be ruled by a language model's few outliers, and the median can be zero.
+        typical = energy.median(1, keepdim=True).values.maximum(energy.mean(1, keepdim=True) / 100)
+        energy += torch.where(typical > 0, regularization.damping * (typical + energy), 1.0)
+        factor, failed = torch.linalg.cholesky_ex(hessian)
         if failed.any():
             return None
         correction = torch.cholesky_solve(self.cross, factor).to(self.weight.dtype)
-        ideal = self.weight + regularization.compensation * correction
-        errors = torch.zeros_like(ideal)
-        for matrix in (factor, *[gram] * sweeps):
-            self._sweep(
-                ideal, errors, matrix.div_(matrix.diagonal(dim1=1, dim2=2)[:, None].clone())
-            )
-        chosen = ((ideal - errors) / self.bounds.scale).round_() * self.bounds.scale
-        return chosen.take_along_dim(self.order.argsort(1)[..., None], 1).mT
+        # Each block would make up for all of the error by itself.
+        correction *= regularization.compensation / self.blocking.count
+        ideal = self.weight + self.as_matrix(correction)
+        return GPTQSolver(self, ideal, hessian.to(ideal.dtype), factor.to(ideal.dtype))
 
-    def _sweep(self, ideal: Tensor, errors: Tensor, pulls: Tensor) -> None:
-        """Round the columns from last to first. Column `i`'s error moves `j` by `pulls[i, j]`."""
+    def as_columns(self, matrix: Tensor) -> Tensor:
+        """(groups, outputs, columns) as (blocks, sorted columns, outputs)."""
+        return self._sorted(self.blocking.split(matrix))
+
+    def as_matrix(self, columns: Tensor) -> Tensor:
+        return self.blocking.join(_rows(columns, self.order.argsort(1)).mT)
+
+    def _sorted(self, matrix: Tensor) -> Tensor:
+        return _rows(matrix.mT, self.order)
+
+
+class GPTQSolver:
+    """Minimises `(w - ideal) H (w - ideal)` for each row `w`. All matrices are weight matrices.
+
+    They may hold several candidates for each row, stacked along the output axis.
+    """
+
+    def __init__(
+        self, equations: NormalEquations, ideal: Tensor, hessian: Tensor, factor: Tensor
+    ) -> None:
+        self.ideal = ideal
+        """The best real-valued weight."""
+        self._equations, self._hessian, self._factor = equations, hessian, factor
+
+    @property
+    def energy(self) -> Tensor:
+        """The Hessian's diagonal, as (groups, 1, columns)."""
+        return self._equations.as_matrix(self._hessian.diagonal(dim1=1, dim2=2)[..., None])
+
+    def round(self, bounds: IntegerBounds) -> Tensor:
+        """Round the columns one by one, and pass each one's error on to the rest.
+
+        With `H = L L^T` the error is `|delta L|^2`, so going back through `L` needs no inverse.
+        """
+        return self._pass(bounds, None)
+
+    def descend(self, values: Tensor, bounds: IntegerBounds) -> Tensor:
+        """Round every column again, given all the others."""
+        return self._pass(bounds, values)
+
+    def times_hessian(self, matrix: Tensor) -> Tensor:
+        return self._equations.as_matrix(self._hessian @ self._equations.as_columns(matrix))
+
+    def cost(self, values: Tensor) -> Tensor:
+        """(groups, outputs)."""
+        errors = values - self._stacked(values)
+        return (errors * self.times_hessian(errors)).sum(2)
+
+    def _stacked(self, like: Tensor) -> Tensor:
+        return self.ideal.repeat(1, like.shape[1] // self.ideal.shape[1], 1)
+
+    def _pass(self, bounds: IntegerBounds, start: Tensor | None) -> Tensor:
+        """From the last column to the first. Column `i`'s error moves `j` by `pulls[i, j]`."""
+        as_columns = self._equations.as_columns
+        ideal = as_columns(self._stacked(bounds.scale))
+        scale, low, high = map(as_columns, bounds)
+        errors = torch.zeros_like(ideal) if start is None else ideal - as_columns(start)
+        matrix = self._factor if start is None else self._hessian
         for span in _spans(ideal.shape[1]):
-            local = pulls[:, span, span].to(ideal.dtype).contiguous()
-            wanted = ideal[:, span] + pulls[:, :, span].to(ideal.dtype).contiguous().mT @ errors
-            parts = (wanted, *(t[:, span] for t in (ideal, errors, *self.bounds)))
+            known = slice(span.start if start is None else 0, None)
+            pulls = matrix[:, known, span] / matrix.diagonal(dim1=1, dim2=2)[:, None, span]
+            wanted = torch.baddbmm(ideal[:, span], pulls.mT, errors[:, known])
+            local = pulls[:, span.start - known.start : span.stop - known.start].contiguous()
+            parts = (wanted, *(t[:, span] for t in (ideal, errors, scale, low, high)))
             columns = zip(local[..., None].unbind(1), *(p.split(1, 1) for p in parts), strict=True)
-            for pull, value, best, error, scale, low, high in reversed(list(columns)):
-                result = (value - error).div_(scale).round_().clamp_(low, high).mul_(scale)
+            for pull, value, best, error, step, least, most in reversed(list(columns)):
+                result = (value - error).div_(step).round_().clamp_(least, most).mul_(step)
                 change = (best - result).sub_(error)
                 error += change
                 wanted.addcmul_(pull, change)
+        return self._equations.as_matrix(((ideal - errors) / scale).round_().mul_(scale))
 
-    def _sorted(self, matrix: Tensor) -> Tensor:
-        groups, _, columns = matrix.shape
-        offsets = torch.arange(groups, device=matrix.device)[:, None] * columns
-        return (
-            matrix.mT.flatten(0, 1)
-            .index_select(0, (self.order + offsets).flatten())
-            .view(groups, columns, -1)
-        )
+
+def _rows(matrices: Tensor, order: Tensor) -> Tensor:
+    groups, count, _ = matrices.shape
+    offsets = torch.arange(groups, device=matrices.device)[:, None] * count
+    return (
+        matrices.flatten(0, 1).index_select(0, (order + offsets).flatten()).view(groups, count, -1)
+    )
 
 
 def _spans(count: int) -> Iterator[slice]:
-    return (slice(max(stop - _BLOCK, 0), stop) for stop in range(count, 0, -_BLOCK))
+    return (slice(max(stop - _SPAN, 0), stop) for stop in range(count, 0, -_SPAN))
 
 
-def _separable(gram: Tensor, taps: int) -> Tensor:
-    """The Gram matrix if taps and channels varied independently. Few samples estimate that well."""
+def _kronecker(gram: Tensor, taps: int) -> Tensor:
+    """The nearest product of a matrix over kernel taps and one over channels.
+
+    It has far fewer free values, so few samples estimate it well.
+    """
     blocks = gram.unflatten(2, (taps, -1)).unflatten(1, (taps, -1))
     channels = blocks.diagonal(dim1=1, dim2=3).sum(-1)
     places = blocks.diagonal(dim1=2, dim2=4).sum(-1)
     total = places.diagonal(dim1=1, dim2=2).sum(1).clamp(min=torch.finfo(gram.dtype).tiny)
-    return torch.einsum("gkl,gab->gkalb", places / total[:, None, None], channels).reshape(
-        gram.shape
-    )
+    product = (places / total[:, None, None])[:, :, None, :, None] * channels[:, None, :, None, :]
+    return product.reshape(gram.shape)

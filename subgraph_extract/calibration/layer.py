@@ -1,122 +1,270 @@
-"""Calibrates one layer: tries candidates against its objective, and keeps the best."""
+"""Calibrates one layer: finds what its model can store, solves, and keeps what helps."""
 
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..analysis.pairing import LayerPair
-from ..analysis.sqnr import SQNRMeter
+from ..analysis.layer_pair import LayerPair
+from ..editing.grids import check_storable
 from ..editing.plan import plan, sharers
 from ..errors import ExtractionError
+from ..graph.node import constants_of
+from ..matching.program import Program
 from ..modules.block import Block
-from .bounds import IntegerBounds, integer_bounds
-from .gptq import GPTQSolver, Regularization
-from .objective import ROWS_PER_COLUMN, Objective
+from ..quantizers.find import constant_grid
+from ..quantizers.grid import Grid, with_integers
+from ..report import Row
+from . import scales
+from .bounds import Freedom
+from .gptq import GPTQSolver, NormalEquations, Regularization
+from .hessian import Blocking
+from .objective import ROWS_PER_COLUMN, Example, Objective
 
 _BOLD, _USUAL, _TIMID = (
     Regularization(0.01, 1.0),
     Regularization(0.1, 0.6),
     Regularization(2.0, 1.0),
 )
+Examples = Callable[[], Iterable[Example]]
+
+
+class Candidate(NamedTuple):
+    matrix: Tensor
+    grid: Grid | None = None
+    damping: float | None = None
 
 
 class LayerCalibrator:
-    def __init__(self, pair: LayerPair, steps: Collection[str], samples: int) -> None:
-        self.match, self.notes = pair.quantized, list[str]()
-        reference, self.block = pair.blocks()
-        self.objective = Objective(reference, self.block, samples)
-        self.rounds = "rounding" in steps and self.block.layer.grid is not None
-        any_shift = (self.objective.importance > 0).double()
-        self.shifts = "bias" in steps and self._can_store(self.objective.current, any_shift)
-
-    def solve(self) -> tuple[Block | None, dict[str, Any]]:
-        """The better block, if there is one, and the report's row."""
-        goal = self.objective
-        goal.close()
-        shifts, signal = self.shifts and goal.fit.count > 0, float(goal.holdout.signal)
-        matrix, damping = goal.current, None
-        before, after = goal.error(matrix, shifted=False), goal.error(matrix, shifts)
-        if self.rounds and goal.fit.count and (better := self._round(after)):
-            matrix, damping, after = better
-        done = ["rounding"] * (damping is not None) + ["bias"] * shifts
-        row = {
-            "name": self.match.name,
-            "steps": ", ".join(done) or "none",
-            "changed": float((matrix != goal.current).float().mean()),
-            "damping": damping,
-            "sqnr_before": SQNRMeter(signal, before).sqnr,
-            "sqnr_after": SQNRMeter(signal, after).sqnr,
-            "note": "; ".join(dict.fromkeys(self.notes)),
+    def __init__(
+        self, program: Program, pair: LayerPair, steps: Collection[str], blocking: Blocking
+    ) -> None:
+        self.program, self.match, self.notes = program, pair.quantized, list[str]()
+        self.goal = Objective(pair, blocking)
+        self.block, self.op = self.goal.block, self.goal.op
+        self.current = Candidate(
+            self.op.matrix(self.block.weight.data.to(self.goal.matrix)), self.block.layer.grid
+        )
+        checks = {
+            "scales": self._check_scales,
+            "rounding": self._check_weight,
+            "bias": self._check_bias,
         }
-        shift = goal.best_shift(matrix) if shifts else None
-        return self._edited(matrix, shift) if done else None, row
+        self.steps = [
+            step for step, check in checks.items() if step in steps and self._passes(step, check)
+        ]
+        """Those that were asked for, and whose result the model can store."""
+        if self.steps and blocking.count > 1:
+            self.notes.append(
+                f"its Hessian was cut into {blocking.count} blocks, to fit memory_budget"
+            )
 
-    def _round(self, bar: float) -> tuple[Tensor, float, float] | None:
-        """Choose how cautious to be on the samples held aside. Then fit again, on all of them."""
-        goal, grid = self.objective, self.block.layer.grid
-        assert grid is not None
-        parts = integer_bounds(self.match.weight, grid, goal.op.weight(goal.reference == 0))
-        scale, low, high = (goal.op.matrix(part).to(goal.reference) for part in parts)
-        muted, steps = goal.importance[..., None] == 0, (goal.current / scale).round()
-        bounds = IntegerBounds(
-            scale, torch.where(muted, steps, low), torch.where(muted, steps, high)
+    def solve(self, fitted: Examples, holdout: Examples | None) -> tuple[Block | None, Row]:
+        """The better block, if there is one, and the report's row."""
+        if self.steps and not self.goal.fit(fitted()):
+            self.steps = []
+            self.notes.append("none of the fitted samples reach it")
+        if not self.steps:
+            return None, self._row([], self.current, None, None)
+        self.judged = holdout or fitted
+        candidates = [self.current]
+        if self.steps != ["bias"] and (better := self._new_weight(holdout is not None)):
+            candidates.append(better)
+        options = [(self.current, self.goal.bias), *((x, self._bias(x.matrix)) for x in candidates)]
+        meters = self.goal.judge(self.judged, [(x.matrix, bias) for x, bias in options])
+        best = min(range(len(options)), key=lambda number: meters[number].noise)
+        if not meters[0].signal:  # No held-out sample reaches it.
+            best = len(options) - 1
+        done = [[], [step for step in self.steps if step == "bias"], self.steps][best]
+        candidate, bias = options[best]
+        if failed := [step for step in self.steps if step not in done]:
+            self.notes.append(f"{', '.join(failed)}: it did not help")
+        block = self._edited(candidate, bias if "bias" in done else None) if done else None
+        if (
+            block
+            and not block.requantized
+            and not self._passes(", ".join(done), lambda: self._check(block))
+        ):
+            return None, self._row([], self.current, meters[0].sqnr, meters[0].sqnr)
+        figures = (meters[0].sqnr, meters[best].sqnr) if meters[0].signal else (None, None)
+        return block, self._row(done, candidate, *figures)
+
+    def solve_on(self, grids: list[Grid]) -> list[tuple[Grid, Tensor, Tensor]] | None:
+        """A quick result on each of these grids, with its new scales, weight matrix and bias."""
+        solver = self.goal.equations(centred="bias" in self.steps).solver(_USUAL)
+        if solver is None:
+            return None
+        grids, freedom = [self._clipped(x, solver.ideal, solver) for x in grids], self._freedom()
+        matrices = solver.round(freedom.stacked(grids)).chunk(len(grids), 1)
+        return [(x, matrix, self._bias(matrix)) for x, matrix in zip(grids, matrices, strict=True)]
+
+    def _freedom(self) -> Freedom:
+        assert self.current.grid is not None
+        zeros = (self.goal.target.weight == 0) & self.op.spread(self.goal.gain != 0)
+        return Freedom(self.op, self.match.weight, self.current.grid, zeros)
+
+    def _clipped(self, grid: Grid, weight: Tensor, solver: GPTQSolver) -> Grid:
+        importance = solver.energy * self.goal.gain.square().view(self.op.groups, -1, 1)
+        free_zero = self.program.weight_quantizer(self.match).has_free_zero_point
+        return scales.clipped_grid(
+            grid, self.op.weight(weight), self.op.weight(importance), free_zero
         )
 
-        error, regularization = self._choose(self._problem(bounds), bar)
-        if goal.holdout is not goal.fit:
-            goal.fit.absorb(goal.holdout)
-        if (
-            error >= bar
-            or (matrix := self._problem(bounds).solve(regularization, sweeps=1)) is None
-        ):
-            self.notes.append("rounding did not help on the samples held aside")
+    def _new_weight(self, can_choose: bool) -> Candidate | None:
+        grid, freedom = self.current.grid, self._freedom()
+        equations = self.goal.equations(centred="bias" in self.steps)
+        assert grid is not None
+        if "rounding" not in self.steps:
+            if (plain := equations.solver(Regularization(_USUAL.damping, 0.0))) is None:
+                return None
+            grid = self._clipped(grid, self.goal.matrix, plain)
+            return self._finished(Candidate(self.goal.matrix, grid))
+        if (chosen := self._regularized(equations, grid, freedom, can_choose)) is None:
             return None
-        matrix = torch.where((matrix / scale).round() == steps, goal.current, matrix)
-        return (matrix, regularization.damping, error) if self._can_store(matrix, None) else None
+        solver, (matrix, grid, damping) = chosen
+        assert grid is not None
+        if "scales" in self.steps:
+            if scales.has_scale_per_row(self.op, grid):
+                grid, matrix = scales.best_widening(grid, solver, freedom)
+            matrix = solver.descend(matrix, freedom.bounds(grid))
+            grid, matrix = scales.refitted(self.op, grid, matrix, solver)
+        return self._finished(
+            Candidate(solver.descend(matrix, freedom.bounds(grid)), grid, damping)
+        )
 
-    def _choose(self, problem: GPTQSolver, bar: float) -> tuple[float, Regularization]:
-        goal, best = self.objective, (math.inf, _TIMID)
-        plenty = goal.fit.count / goal.fit.columns
-        if goal.holdout is goal.fit and plenty < 0.5:
-            regularizations = [_TIMID]
-        elif plenty > ROWS_PER_COLUMN:
-            regularizations = [_BOLD, _USUAL, _TIMID]
-        else:
-            regularizations = [_USUAL, _TIMID]
-        for regularization in regularizations:
-            # Timidity suits a layer's own error more than the model's, so it is a last resort.
-            if regularization is _TIMID and best[0] < bar and plenty > 0.5:
-                break
-            if (matrix := problem.solve(regularization)) is not None:
-                best = min(best, (goal.error(matrix, self.shifts), regularization))
+    def _regularized(
+        self, equations: NormalEquations, grid: Grid, freedom: Freedom, can_choose: bool
+    ) -> tuple[GPTQSolver, Candidate] | None:
+        """The samples that were held out choose how far to trust the others."""
+        plenty = self.goal.rows_per_column
+        choices = [_BOLD, _USUAL] if plenty > ROWS_PER_COLUMN else [_USUAL]
+        if plenty < 0.5:
+            choices = [_USUAL, _TIMID] if can_choose else [_TIMID]
+        best, least, is_clipped = None, math.inf, "scales" not in self.steps
+        for regularization in choices:
+            if (solver := equations.solver(regularization)) is None:
+                continue
+            if not is_clipped:
+                grid, is_clipped = self._clipped(grid, solver.ideal, solver), True
+            matrix = solver.round(freedom.bounds(grid))
+            noise = (
+                self.goal.judge(self.judged, [(matrix, self._bias(matrix))])[0].noise
+                if len(choices) > 1
+                else 0
+            )
+            if noise < least:
+                best, least = (solver, Candidate(matrix, grid, regularization.damping)), noise
         return best
 
-    def _problem(self, bounds: IntegerBounds) -> GPTQSolver:
-        goal = self.objective
-        pooled = min(0.6, ROWS_PER_COLUMN * goal.fit.columns / goal.fit.count)
-        gram, cross = goal.fit.system(centred=self.shifts)
-        return GPTQSolver(goal.reference, bounds, gram, cross, math.prod(goal.op.kernel), pooled)
+    def _finished(self, candidate: Candidate) -> Candidate:
+        """On its grid. A channel that its batch norm multiplies by zero keeps its weights."""
+        muted, grid = (self.goal.gain == 0).view(self.op.groups, -1, 1), candidate.grid
+        assert grid is not None
+        weight = self.op.weight(torch.where(muted, self.current.matrix, candidate.matrix))
+        snapped = grid.snap(weight).to(self.block.weight.dtype).to(weight.dtype)
+        return candidate._replace(matrix=self.op.matrix(snapped))
 
-    def _can_store(self, matrix: Tensor, shift: Tensor | None) -> bool:
-        try:
-            shared = next(sharers(self.match, plan(self.match, self._edited(matrix, shift))), None)
-            note = shared and f"it shares {shared[0].name!r} with {shared[1].name!r}"
-        except ExtractionError as error:
-            note = str(error).partition(". ")[0].rstrip(".")
-        self.notes += [note] if note else []
-        return not note
+    def _bias(self, matrix: Tensor) -> Tensor:
+        return (
+            self._on_bias_grid(self.goal.best_bias(matrix))
+            if "bias" in self.steps
+            else self.goal.bias
+        )
 
-    def _edited(self, matrix: Tensor, shift: Tensor | None) -> Block:
-        block, bias = copy.copy(self.block), self.block.bias
-        weight = self.objective.op.weight(matrix).to(block.weight.dtype)
-        block._parameters = {"weight": nn.Parameter(weight, False), "bias": bias}
-        if shift is not None:
-            total = shift.flatten() if bias is None else shift.flatten() + bias
-            block.bias = nn.Parameter(total.to(weight.dtype), False)
+    def _on_bias_grid(self, bias: Tensor) -> Tensor:
+        grid = self.match.bias and constant_grid(self.match.bias)
+        return grid.snap(bias) if grid else bias
+
+    def _edited(self, candidate: Candidate, bias: Tensor | None) -> Block:
+        block, dtype = copy.copy(self.block), self.block.weight.dtype
+        weight = self.op.weight(candidate.matrix).to(dtype)
+        block._parameters = {"weight": nn.Parameter(weight, False), "bias": self.block.bias}
+        if bias is not None:
+            block.bias = nn.Parameter(bias.to(dtype), False)
+        if candidate.grid is not None and candidate.grid is not self.current.grid:
+            block.layer = dataclasses.replace(
+                block.layer, grid=with_integers(candidate.grid, weight)
+            )
+            block.requantized = True
         return block
+
+    def _row(self, done: list[str], candidate: Candidate, before: Any, after: Any) -> Row:
+        changed, old, new = 0.0, self.current.grid, candidate.grid
+        if old is not None and new is not None and candidate is not self.current:
+            found = with_integers(new, self.op.weight(candidate.matrix))
+            changed = float((found.integers() != old.integers()).float().mean()) if found else 1.0
+        return report_row(
+            self.match.name, done, changed, candidate.damping, (before, after), self.notes
+        )
+
+    def _passes(self, step: str, check: Callable[[], None]) -> bool:
+        try:
+            check()
+        except ExtractionError as error:
+            self.notes.append(f"{step}: {first_sentence(error)}")
+            return False
+        return True
+
+    def _check_weight(self) -> None:
+        """Before any solving, on the weight that is there."""
+        if self.current.grid is None:
+            found = self.program.quantizers.get(f"{self.match.name}.weight")
+            raise ExtractionError(found.quantizer.note if found else "its weight is not quantized")
+        self._check_unshared(
+            {
+                c: -c.value if c.value.is_floating_point() else ~c.value
+                for c in constants_of(self.match.weight)[:1]
+            }
+        )
+
+    def _check_scales(self) -> None:
+        self._check_weight()
+        quantizer, grid = self.program.weight_quantizer(self.match), self.current.grid
+        if len(quantizer.uses) > 1:
+            raise ExtractionError(f"it shares the quantizer {quantizer.name!r}")
+        if self.match.bias is not None and constant_grid(self.match.bias):
+            raise ExtractionError("its bias is quantized, on a grid that goes with the weight's")
+        assert grid is not None
+        check_storable(self.program, quantizer, grid.replace(scale=grid.scale * 2))
+
+    def _check_bias(self) -> None:
+        if self.match.bias is None and not self.match.chain:
+            raise ExtractionError("it has no bias or batch norm")
+        moved = self._on_bias_grid(self.goal.bias + (self.goal.gain != 0))
+        self._check(self._edited(self.current, moved))
+
+    def _check(self, block: Block) -> None:
+        self._check_unshared(plan(self.match, block))
+
+    def _check_unshared(self, edits: Any) -> None:
+        for constant, user in sharers(self.match, edits):
+            raise ExtractionError(f"it shares {constant.name!r} with {user.name!r}")
+
+
+def report_row(
+    name: str,
+    steps: list[str],
+    changed: Any,
+    damping: Any,
+    sqnrs: tuple[Any, Any],
+    notes: list[str],
+) -> Row:
+    return {
+        "name": name,
+        "steps": ", ".join(steps) or "none",
+        "changed": changed,
+        "damping": damping,
+        "sqnr_before": sqnrs[0],
+        "sqnr_after": sqnrs[1],
+        "note": "; ".join(notes),
+    }
+
+
+def first_sentence(error: Exception) -> str:
+    return str(error).partition(". ")[0].rstrip(".")

@@ -26,6 +26,13 @@ class Store:
         self._held.clear()
         self._folder.cleanup()
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._held or Path(self._folder.name, key).exists()
+
+    def reserve(self, size: int) -> None:
+        """Leave this much of the budget to something else."""
+        self._free -= size
+
     def put(self, key: str, value: Any) -> None:
         storages = (tensor.untyped_storage() for tensor in tensors_in(value))
         sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
@@ -41,12 +48,15 @@ class Store:
                 "Point TMPDIR at a larger disk, raise memory_budget, or pass less data."
             ) from error
 
-    def take(self, key: str) -> Any:
+    def peek(self, key: str) -> Any:
         if key in self._held:
-            value, size = self._held.pop(key)
-            self._free += size
-            return value
-        path = Path(self._folder.name, key)
-        value = torch.load(path, weights_only=False)  # Our own file, in a private folder.
-        path.unlink()
+            return self._held[key][0]
+        return torch.load(Path(self._folder.name, key), weights_only=False)  # It is our own.
+
+    def take(self, key: str) -> Any:
+        value = self.peek(key)
+        if key in self._held:
+            self._free += self._held.pop(key)[1]
+        else:
+            Path(self._folder.name, key).unlink()
         return value

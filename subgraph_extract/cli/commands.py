@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import fnmatch
 import os
 from collections.abc import Iterator
 
@@ -16,8 +15,9 @@ from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.verify import verify
 from ..calibration.calibrate import calibrate
-from ..errors import ExtractionError, suggest
+from ..errors import ExtractionError
 from ..extraction import extract_model, layer_report, program_of
+from ..matching.names import pick_layers
 from ..modules.block import Block
 from ..modules.build import build_block
 from ..report import Report
@@ -120,22 +120,11 @@ def _calibrate(job: Job) -> Report:
 
 
 def _blocks(job: Job) -> tuple[dict[str, Block], dict[str, str]]:
-    """The blocks that `--layers` picks. A module's path picks the layers inside it."""
-    program = program_of(job.subject, job.example)
-    chosen = set() if job.options.layers else set(program.matches)
-    for pattern in job.options.layers or ():
-        found = (
-            [pattern] if pattern in program.matches else fnmatch.filter(program.matches, pattern)
-        )
-        found = found or [name for name in program.matches if name.startswith(f"{pattern}.")]
-        if not found:
-            hint = program.skipped.get(pattern) or suggest(pattern, program.matches)
-            raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
-        chosen.update(found)
+    program, options = program_of(job.subject, job.example), job.options
+    names = program.matches.keys()
+    chosen = pick_layers(names, options.layers, program.skipped) if options.layers else names
     matches = (match for name, match in program.matches.items() if name in chosen)
-    return {
-        match.name: build_block(match, job.options.batchnorm) for match in matches
-    }, program.skipped
+    return {match.name: build_block(match, options.batchnorm) for match in matches}, program.skipped
 
 
 def _launched() -> bool:

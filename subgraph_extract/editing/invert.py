@@ -55,10 +55,10 @@ def _before_moving(node: Node) -> Node:
 def _move_back(end: Node, target: Tensor) -> tuple[Node, Tensor]:
     """The tensor that `end` rearranges or is a part of, with `target` in those places."""
     start = _before_moving(end)
-    positions = torch.arange(size_of(start), device=target.device).view(start.shape)
+    positions = torch.arange(size_of(start), device=target.device).view(start.shape or ())
     moved = rearranged(positions, start, end)
     if moved.numel() == positions.numel() and moved.is_set_to(positions.view(moved.shape)):
-        return start, target.reshape(start.shape)
+        return start, target.reshape(start.shape or ())
     whole = evaluate(start).to(target.dtype, copy=True).contiguous()
     whole.view(-1)[moved.flatten()] = target.flatten()
     return start, whole

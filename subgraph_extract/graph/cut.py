@@ -45,3 +45,13 @@ class Cut:
         """Whether it quantizes activations."""
         activations = (node for node in self.nodes if node.depends is Depends.DATA)
         return any(node.kind in ops.QUANTIZERS or node.kind == "round" for node in activations)
+
+
+def port_names(stem: str, names: list[str]) -> list[str]:
+    """Where the source has no name, or has one twice, the position is added."""
+    result = []
+    for position, name in enumerate(names):
+        if not name or name[0].isdigit():
+            name = stem if len(names) == 1 else f"{stem}_{position}"
+        result.append(f"{name}_{position}" if names.count(name) > 1 else name)
+    return result

@@ -46,6 +46,10 @@ class LinearOp:
         return self.weight_shape[2:]
 
     @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
     def groups(self) -> int:
         return self.geometry.get("groups", 1)
 
@@ -84,12 +88,12 @@ class LinearOp:
 
     def matrix(self, weight: Tensor) -> Tensor:
         """A weight as (groups, outputs, columns). Columns run over taps, then input channels."""
-        grouped = weight.reshape(self.groups, -1, weight.shape[1], math.prod(self.kernel))
+        grouped = weight.reshape(self.groups, -1, weight.shape[1], self.taps)
         return grouped.permute((0, 2, 3, 1) if self.transposed else (0, 1, 3, 2)).flatten(2)
 
     def weight(self, matrix: Tensor) -> Tensor:
         """The inverse of `matrix`."""
-        grouped = matrix.unflatten(2, (math.prod(self.kernel), -1))
+        grouped = matrix.unflatten(2, (self.taps, -1))
         grouped = grouped.permute((0, 3, 1, 2) if self.transposed else (0, 1, 3, 2))
         return grouped.reshape(self.weight_shape).contiguous()
 
@@ -106,31 +110,15 @@ class LinearOp:
         if not self.kernel:
             return x[samples, :, places][None]
         index, valid = samples[:, None], torch.ones((), dtype=torch.bool, device=x.device)
-        taps = torch.unravel_index(
-            torch.arange(math.prod(self.kernel), device=x.device), self.kernel
-        )
+        taps = torch.unravel_index(torch.arange(self.taps, device=x.device), self.kernel)
         for axis, place in enumerate(torch.unravel_index(places[:, None], out_shape[2:])):
             at, hits = self._source(axis, place, taps[axis])
             valid = valid & hits & (at >= 0) & (at < x.shape[2 + axis])
             index = index * x.shape[2 + axis] + at
         pixels = x.movedim(1, -1).reshape(-1, x.shape[1])
         found = pixels.index_select(0, (index * valid).flatten()).mul_(valid.view(-1, 1))
-        found = found.view(
-            len(places), math.prod(self.kernel), self.groups, x.shape[1] // self.groups
-        )
+        found = found.view(len(places), self.taps, self.groups, x.shape[1] // self.groups)
         return found.permute(2, 0, 1, 3).flatten(2)
-
-    def patch_sum(self, x: Tensor) -> Tensor:
-        """The sum of all the rows: the gradient of one output channel's sum, in each group."""
-        if not self.kernel:
-            return x.sum((0, 2))[None]
-        inputs = x.shape[1]
-        channels = (inputs, 1) if self.transposed else (self.groups, inputs // self.groups)
-        with torch.enable_grad():
-            probe = x.new_zeros(*channels, *self.kernel, requires_grad=True)
-            self(x.sum(0, keepdim=True), probe).sum().backward()
-        assert probe.grad is not None
-        return self.matrix(probe.grad)[:, 0]
 
     def _source(self, axis: int, place: Tensor, tap: Tensor) -> tuple[Tensor, Tensor | bool]:
         """Where along an axis a tap reads the input, and whether it lands on an element."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import fnmatch
+from collections.abc import Collection, Mapping
 
 from ..errors import ExtractionError, suggest
 from ..graph.node import Call, Depends, Node, Tape
@@ -68,3 +69,18 @@ class Names:
 def _span(name: str, match: Match) -> Call:
     start = match.first.index
     return Call(name, "", None, False, start, match.node.index + 1, [match.input], [match.node])
+
+
+def pick_layers(
+    names: Collection[str], patterns: list[str], skipped: Mapping[str, str] | None = None
+) -> set[str]:
+    """A pattern is a layer's name, a glob, or the path of a module, for the layers inside it."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        found = found or [name for name in names if name.startswith(f"{pattern}.")]
+        if not found:
+            hint = (skipped or {}).get(pattern) or suggest(pattern, names)
+            raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
+        chosen.update(found)
+    return chosen

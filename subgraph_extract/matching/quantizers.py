@@ -52,6 +52,18 @@ class QuantizerMatch:
         used, whole = self.uses[0][1], self.sites[0].node
         return whole if size_of(used) < size_of(whole) else used
 
+    @property
+    def has_free_zero_point(self) -> bool:
+        """A symmetric grid stays symmetric, even where its toolkit could store another."""
+        grid = self.quantizer.grid
+        if grid is None or self.sites[0].node.kind in (
+            "symmetric_quantize",
+            "signed_scale_quantize",
+        ):
+            return False
+        middle = (grid.qmin + grid.qmax + 1) // 2
+        return bool(grid.zero_point.any() and (grid.zero_point != middle).any())
+
     @functools.cached_property
     def quantizer(self) -> Quantizer:
         site, tensor = self.sites[0], self.tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..graph.cut import Cut
+from ..graph.cut import Cut, port_names
 from ..graph.node import Call, Node
 from . import cuts
 from .layers import Match
@@ -47,8 +47,8 @@ def select(program: Program, input_names: list[str], output_names: list[str]) ->
     starts, stops = ([program.names.resolve(x) for x in end] for end in (input_names, output_names))
     inputs, outputs = cuts.ends(starts, stops)
     start, stop = min(call.start for call in starts), max(call.stop for call in stops)
-    given = _unique("input", [_name_among(starts, node) for node in inputs])
-    results = _unique("output", [name for call in stops for name in _output_names(call)])
+    given = port_names("input", [_name_among(starts, node) for node in inputs])
+    results = port_names("output", [name for call in stops for name in _output_names(call)])
     sized: dict[str, Node] = {}
     for call in starts:
         for name, node in (call.sized_inputs or {}).items():
@@ -69,13 +69,3 @@ def _name_among(calls: list[Call], node: Node) -> str:
 
 def _output_names(call: Call) -> list[str]:
     return call.output_names or [""] * len(call.outputs or ())
-
-
-def _unique(stem: str, names: list[str]) -> list[str]:
-    """Where the source has no name, or has one twice, the position is added."""
-    result = []
-    for position, name in enumerate(names):
-        if not name or name[0].isdigit():
-            name = stem if len(names) == 1 else f"{stem}_{position}"
-        result.append(f"{name}_{position}" if names.count(name) > 1 else name)
-    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,7 +57,10 @@ class Grid(Versioned):
         """The nearest values on the grid. Gradients pass straight through, inside its range."""
         scale, zero = self.broadcast(values)
         steps = (values / scale).clamp(self.qmin - zero, self.qmax - zero)
-        snapped = (steps.detach().round() + (steps - steps.detach())) * scale
+        if steps.requires_grad:
+            snapped = (steps.detach().round() + (steps - steps.detach())) * scale
+        else:
+            snapped = steps.round_().mul_(scale)
         return snapped.to(product_type(self, snapped.dtype)).to(values.dtype)
 
     def broadcast(self, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,6 +96,15 @@ def spread(grid: Grid, values: Tensor, like: Tensor) -> Tensor:
     if grid.group_size is None:
         return along(values, grid.axis, like)
     return values.repeat_interleave(grid.group_size, grid.axis)
+
+
+def per_scale(grid: Grid, values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+    """Reduce the values that share a scale, with a call such as `torch.sum`."""
+    if grid.axis is None:
+        return reduce(values.flatten(), 0)
+    if grid.group_size is None:
+        return reduce(values.movedim(grid.axis, 0).reshape(len(grid.scale), -1), 1)
+    return reduce(values.unflatten(grid.axis, (-1, grid.group_size)), grid.axis + 1)
 
 
 def product_type(grid: Grid, otherwise: torch.dtype = torch.float32) -> torch.dtype:

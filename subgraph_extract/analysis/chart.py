@@ -1,0 +1,65 @@
+"""Charts as inline SVG, for the page."""
+
+from __future__ import annotations
+
+import html
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 960, 380, 70, 12, 120
+_MOST_LABELS, _LABEL_LENGTH = 48, 22
+
+
+class Series(NamedTuple):
+    colour: str
+    decibels: list[float | None]
+    """One for each name. A value that is missing or infinite has no point."""
+    joined: bool = True
+
+
+def along_depth(title: str, names: list[str], series: Mapping[str, Series]) -> str:
+    points = {
+        label: [(i, v) for i, v in enumerate(line.decibels) if v is not None and math.isfinite(v)]
+        for label, line in series.items()
+    }
+    values = [value for line in points.values() for _, value in line] or [0]
+    tick = 5 * max(1, math.ceil((max(values) - min(values)) / 40))
+    low, high = math.floor(min(values) / tick) * tick, (math.floor(max(values) / tick) + 1) * tick
+    floor, radius = _HEIGHT - _BOTTOM, 3.5 if len(names) < 100 else 2.2
+
+    def x(position: int) -> str:
+        return f"{_LEFT + (position + 0.5) * (_WIDTH - _LEFT) / len(names):.1f}"
+
+    def y(value: float) -> str:
+        return f"{floor - (value - low) / (high - low) * (floor - _TOP):.1f}"
+
+    parts = []
+    for level in range(low, high + 1, tick):
+        parts.append(f'<path d="M{_LEFT} {y(level)}H{_WIDTH}" stroke="#e4e4e4"/>')
+        parts.append(
+            f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level} dB</text>'
+        )
+    for position in range(0, len(names), math.ceil(len(names) / _MOST_LABELS) or 1):
+        name = names[position]
+        short = name if len(name) <= _LABEL_LENGTH else f"…{name[1 - _LABEL_LENGTH :]}"
+        place = f"translate({x(position)} {floor + 12}) rotate(-55)"
+        parts.append(f'<text transform="{place}" text-anchor="end">{html.escape(short)}</text>')
+    for label, (colour, _, joined) in series.items():
+        if joined:
+            path = " ".join(f"{x(i)},{y(value)}" for i, value in points[label])
+            parts.append(
+                f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
+            )
+        for i, value in points[label]:
+            hint = f"<title>{html.escape(names[i])}: {value:.1f} dB</title>"
+            parts.append(
+                f'<circle cx="{x(i)}" cy="{y(value)}" r="{radius}" fill="{colour}">{hint}</circle>'
+            )
+    keys = (
+        f'<b style="color:{series[label].colour}">&#9679; {label}</b>'
+        for label in series
+        if points[label]
+    )
+    frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}"'
+    return f"<p>{' &emsp; '.join(keys)}</p><svg {frame}>{''.join(parts)}</svg>"

@@ -1,0 +1,190 @@
+"""Gives every quantizer its share of the model's output error."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ExtractionError
+from ..extraction import source_of
+from ..files import PathLike
+from ..graph.interpreter import evaluate
+from ..graph.node import Node
+from ..matching.quantizers import QuantizerMatch
+from ..quantizers.find import constant_site
+from ..report import Report, Row
+from ..support.data import Transform, batches
+from ..support.state import measuring
+from . import causes, page
+from .outputs import OutputMeter
+from .pairing import ModelPair, TraceCache
+from .positions import MaskFunction, counted, mask_of
+from .probing import Probe, key_of
+from .sqnr import SQNRMeter, energy
+
+_RUINED_SQNR, _MOST_RUINED = 6.0, 3
+"""An error this large is no small change. So many of those quantizers are toggled too."""
+_EXPLAINED, _MOST_EXPLAINED = 0.8, 10
+"""The worst quantizers get a cause, until they make up this share or number."""
+_OBSERVED_SAMPLES = 4
+
+
+class Sensitivity(Report):
+    def to_html(self) -> str:
+        """One self-contained page: the verdict, what to mend, a chart and a table."""
+        return page.render(self, None)
+
+    def save_html(self, path: PathLike) -> None:
+        page.save(self.to_html(), path)
+
+
+@measuring
+def sensitivity(
+    float_model: Any,
+    quantized_model: Any,
+    data: Any,
+    *,
+    transform: Transform = None,
+    mask: MaskFunction = None,
+) -> Sensitivity:
+    """A row for each quantizer, worst first.
+
+    `output_sqnr` is the model's if that quantizer alone were on, and `share` is its part of the
+    sum of those errors. The worst have a `cause` and a `remedy`.
+    """
+    reference, quantized = source_of(float_model), source_of(quantized_model)
+    traces, study = TraceCache(reference, quantized), _Study()
+    for number, batch in enumerate(batches(reference, data, transform)):
+        models = traces(batch)
+        study.add(models, batch, mask_of(batch, mask), number)
+    if not study.quantizers:
+        raise ExtractionError(
+            "The second model has no quantizer. Pass the float model first, then the quantized one."
+        )
+    return Sensitivity(study.rows(), models.skipped, **study.outputs.summary())
+
+
+class _Study:
+    def __init__(self) -> None:
+        self.quantizers: dict[str, QuantizerMatch] = {}
+        self.outputs, self.signal = OutputMeter(), 0.0
+        self.noise: dict[Hashable, float] = defaultdict(float)
+        self.toggled: set[Hashable] = set()
+        self.local: dict[Hashable, float] = {}
+        """The SQNR of the tensor that each one changes."""
+        self.diagnoses: dict[Hashable, causes.Diagnosis] = {}
+        self._probes: dict[ModelPair, Probe] = {}
+
+    def add(self, models: ModelPair, batch: Any, mask: Tensor | None, seed: int) -> None:
+        if models not in self._probes:
+            self._probes[models] = self._probe(models)
+        probe, inputs = self._probes[models], models.inputs(batch)[1]
+
+        def observe(name: Any, y: Tensor, error: Tensor) -> None:
+            if name not in self.local and y.numel():
+                self._observe(models, probe, name, y, error, mask)
+
+        outputs, errors = probe.estimate(inputs, mask, seed, activations=True, observe=observe)
+        if not self.signal:
+            worst = sorted(self.local, key=self.local.__getitem__)[:_MOST_RUINED]
+            self.toggled |= {name for name in worst if self.local[name] < _RUINED_SQNR}
+        self.toggled |= {name for name, error in errors.items() if error is None}
+        for name, error in errors.items():
+            toggle = error is None or name in self.toggled
+            self.noise[name] += (
+                probe.toggle(name, inputs, outputs, mask) if toggle else error or 0.0
+            )
+        self.signal += probe.signal(outputs, mask)
+        cursors = models.start(batch)
+        results = models.quantized.finish(cursors[1]), models.reference.finish(cursors[0])
+        self.outputs.add(models.reference.outputs, *results, mask)
+
+    def rows(self) -> list[Row]:
+        total, explained, rows = sum(self.noise.values()), 0.0, list[Row]()
+        order = {name: depth for depth, name in enumerate(self.quantizers)}
+        for name in sorted(order, key=lambda name: -self.noise.get(name, -1.0)):
+            match, measured = self.quantizers[name], name in self.noise
+            grid, share = match.quantizer.grid, self.noise.get(name, 0.0) / (total or 1.0)
+            share = 1.0 if math.isnan(share) else share  # Its error is infinite.
+            is_worst = share > 0 and explained < _EXPLAINED and len(rows) < _MOST_EXPLAINED
+            cause, remedy = self.diagnoses.get(name, ("", "")) if is_worst else ("", "")
+            note = "toggled" if name in self.toggled else ""
+            rows.append(
+                {
+                    "name": name,
+                    "role": match.role,
+                    "bits": grid and grid.bits,
+                    "output_sqnr": SQNRMeter(self.signal, self.noise[name]).sqnr
+                    if measured
+                    else None,
+                    "share": share,
+                    "cause": cause,
+                    "remedy": remedy,
+                    "depth": order[name],
+                    "note": note
+                    if measured
+                    else "it does not reach the outputs, or has no float twin",
+                }
+            )
+            explained += share
+        return rows
+
+    def _probe(self, models: ModelPair) -> Probe:
+        probe = Probe(models)
+        for name, match in models.programs[1].quantizers.items():
+            self.quantizers.setdefault(name, match)
+            for (user, used), site in zip(match.uses, match.sites, strict=False):
+                floats, key = probe.floats.get(user, {}), key_of(user, used)
+                if key == "bias" and key in floats and site.source is not None:
+                    rounding = evaluate(used) - evaluate(site.source)
+                    probe.changes[user][name] = {"bias": floats["bias"] + rounding}
+                elif key is not None and key in floats:
+                    probe.changes[user][name] = {key: evaluate(used)}
+                    if key == "weight" and "bias" in floats:  # Calibration corrects it there.
+                        probe.changes[user][name]["bias"] = _unquantized_bias(user, floats["bias"])
+        return probe
+
+    def _observe(
+        self,
+        models: ModelPair,
+        probe: Probe,
+        name: str,
+        y: Tensor,
+        error: Tensor,
+        mask: Tensor | None,
+    ) -> None:
+        """Causes are read from the first batch, and from only a few of its images."""
+        match = models.programs[1].quantizers[name]
+        grid, pair = match.quantizer.grid, models.pairs.get(next(iter(match.layers), ""))
+        if y.dim() > 3:
+            y, error = y[:_OBSERVED_SAMPLES], error[:_OBSERVED_SAMPLES]
+        elif mask is not None and (grid is None or grid.axis is None or match.role != "activation"):
+            y, error = counted(y, mask), counted(error, mask)
+        self.local[name] = SQNRMeter(energy(y), energy(error)).sqnr
+        if match.role == "activation":
+            self.diagnoses[name] = causes.diagnose_activation(name, grid, y, error)
+        elif match.role == "weight" and pair is not None:
+            layer = pair.quantized
+            weight = probe.floats[layer.node]["weight"]
+            change, errors = (
+                evaluate(layer.weight) - weight,
+                counted(error, None, max(layer.op.channel_axis, -error.dim())),
+            )
+            self.diagnoses[name] = causes.diagnose_weight(
+                layer.layer.grid, weight, change, errors, layer.op.output_axis
+            )
+        else:
+            self.diagnoses[name] = causes.diagnose_constant(name, grid)
+
+
+def _unquantized_bias(layer: Node, otherwise: Tensor) -> Tensor:
+    bias = layer.kwargs["bias"]
+    if bias is None:
+        return torch.zeros_like(otherwise)
+    site = constant_site(bias)
+    return evaluate(site.source if site and site.source else bias)

@@ -1,0 +1,159 @@
+"""Divides the data between the ranks, and into what is fitted and what is held out."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..analysis.pairing import ModelPair, TraceCache
+from ..analysis.positions import MaskFunction, mask_of
+from ..errors import ExtractionError
+from ..graph.interpreter import Cursor
+from ..support import ranks
+from ..support.data import tensors_of
+from ..support.trees import map_tensors
+from .store import Store
+
+_ENOUGH_BATCHES = 4
+"""With fewer, samples are held out from within a batch."""
+
+
+@dataclass(eq=False)
+class Batch:
+    key: str
+    size: int
+    seed: int
+    """From its content, so that results do not depend on which rank gets it."""
+    mask: Tensor | None
+    models: ModelPair
+    held_out: bool = False
+    mirrored: bool = False
+
+
+class Samples:
+    """All the batches go through both models together, and wait at each layer."""
+
+    def __init__(self, traces: TraceCache, store: Store, mask: MaskFunction) -> None:
+        self.traces, self.store, self._mask = traces, store, mask
+        self.batches: list[Batch] = []
+        self.examples: dict[ModelPair, Any] = {}
+        """A batch for each route that was seen."""
+        self.fitted_count = self.held_out_count = 0
+        self._keys = map(str, itertools.count())
+
+    def load(self, data: Iterator[Any], validation: Iterator[Any] | None, mirror: bool) -> None:
+        """With `mirror`, images are fitted a second time, flipped from left to right."""
+        self._read(data, held_out=False)
+        if validation is None:
+            self._hold_out()
+        else:
+            self._read(validation, held_out=True)
+        for batch in self.chosen(held_out=False) if mirror else ():
+            if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
+                self._add(map_tensors(inputs, lambda x: x.flip(3)), held_out=False)
+                self.batches[-1].mirrored = True
+        sizes = [sum(batch.size for batch in self.chosen(held_out)) for held_out in (False, True)]
+        self.fitted_count, self.held_out_count = map(sum, zip(*ranks.gather(sizes), strict=True))
+
+    def chosen(self, held_out: bool) -> list[Batch]:
+        return [batch for batch in self.batches if batch.held_out == held_out]
+
+    def judges(self) -> list[Batch]:
+        """Those held out, or else the fitted ones."""
+        return self.chosen(held_out=self.held_out_count > 0)
+
+    def inputs(self, batch: Batch) -> Any:
+        return self.store.peek(f"{batch.key}.input")
+
+    def waiting(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Cursor, Cursor]]:
+        """Each batch where it stopped in the float model and in the quantized one."""
+        for batch in batches:
+            if batch.key in self.store:
+                first, second = (Cursor(**state) for state in self.store.take(batch.key))
+            else:
+                first, second = batch.models.start(self.inputs(batch))
+            yield batch, first, second
+            self.store.put(batch.key, [vars(first), vars(second)])
+
+    def _read(self, data: Iterator[Any], held_out: bool) -> None:
+        """Ranks that all start with the same batch have the same data, and divide it."""
+        same = None
+        for number, inputs in enumerate(data):
+            if same is None:
+                same = len(set(ranks.gather(_checksum(inputs)))) == 1
+                self.examples.setdefault(self.traces(inputs), inputs)
+                # What the ranks found on different batches may differ in the last digits.
+                self.traces.adopt(ranks.gather(self.traces.rescalings_on_cpu())[0])
+            if not same or number % ranks.size() == ranks.rank():
+                self._add(inputs, held_out)
+
+    def _add(self, inputs: Any, held_out: bool, mask: Tensor | None = None) -> None:
+        inputs = map_tensors(inputs, lambda x: x.detach().clone())  # A loader may reuse its buffer.
+        models, key = self.traces(inputs), next(self._keys)
+        self.examples.setdefault(models, inputs)
+        size = max(1, sum(tensors_of(inputs)[0].shape[:1]))
+        mask = mask_of(inputs, self._mask) if mask is None else mask
+        self.batches.append(Batch(key, size, _checksum(inputs), mask, models, held_out))
+        self.store.put(f"{key}.input", inputs)
+
+    def _hold_out(self) -> None:
+        """A quarter of the samples, or an eighth where there are many."""
+        mine = [(b.seed, ranks.rank(), number, b.size) for number, b in enumerate(self.batches)]
+        everyones = sorted(entry for entries in ranks.gather(mine) for entry in entries)
+        total = sum(entry[-1] for entry in everyones)
+        wanted = min(total // 4, max(16, total // 8))
+        for _, rank, number, size in (
+            everyones[:-1] if len(everyones) >= _ENOUGH_BATCHES else everyones[:1]
+        ):
+            if wanted > 0 and rank == ranks.rank():
+                batch = self.batches[number]
+                if (
+                    len(everyones) >= _ENOUGH_BATCHES
+                    or size <= wanted
+                    or not self._split(batch, wanted)
+                ):
+                    batch.held_out = len(everyones) > 1
+            wanted -= size
+
+    def _split(self, batch: Batch, count: int) -> bool:
+        """Returns whether the models take parts of a batch."""
+        inputs = self.inputs(batch)
+        parts = {True: slice(count), False: slice(count, None)}
+
+        def part_of(x: Tensor, rows: slice) -> Tensor:
+            return x[rows] if x.shape[:1] == (batch.size,) else x
+
+        pieces = {
+            k: map_tensors(inputs, functools.partial(part_of, rows=rows))
+            for k, rows in parts.items()
+        }
+        try:
+            for piece in pieces.values():
+                self.traces(piece)
+        except ExtractionError:
+            return False
+        self.batches.remove(batch)
+        self.store.take(f"{batch.key}.input")
+        for held_out, piece in pieces.items():
+            self._add(piece, held_out, None if batch.mask is None else batch.mask[parts[held_out]])
+        return True
+
+
+def _checksum(inputs: Any) -> int:
+    checksum = 0
+    for tensor in tensors_of(inputs):
+        content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
+        checksum = zlib.crc32(content.numpy().data, checksum)
+    return checksum
+
+
+def _is_images(inputs: Any) -> bool:
+    first, *others = tensors_of(inputs)
+    return not others and first.dim() == 4 and first.is_floating_point() and first.shape[1] == 3
