@@ -12,6 +12,9 @@ PARTS = {"parity": parity.run, "latency": latency.run, "extraction": extraction.
 def main(argv: list[str] | None = None) -> int:
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument(
+        "--runtimes", action="store_true", help="let them compete for each block, at batch 1"
+    )
     args = parser.parse_args(argv)
     reports = {title: report for part in args.only for title, report in PARTS[part](args).items()}
     common.publish("suite", reports, args)

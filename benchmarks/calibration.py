@@ -1,10 +1,9 @@
-"""What `calibrate` gains, and costs, on NNCF-quantized models."""
+"""What `calibrate` and `allocate_bits` gain, and cost, on NNCF-quantized image models."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from pathlib import Path
+import functools
+import sys
 from typing import Any
 
 import torch
@@ -12,50 +11,115 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.analysis.sqnr import SQNRMeter
-from subgraph_extract.cli.images import ImageFolder
+from subgraph_extract.calibration.calibrate import STEPS
 from subgraph_extract.cli.quantize import quantize
 
-from . import common
-from .models import pretrained
+from . import common, models, recipes
 
-RUNS = ["resnet18:w4a8", "resnet50:w4a8", "decoder:w4a8", "resnet18:int8"]
-BATCH = 8
+RUNS = [
+    *(f"resnet18:{setting}" for setting in recipes.LOW_BITS),
+    "resnet18:mixed",
+    "resnet18:int8",
+    "resnet50:w4a8",
+    "vit:w4a8",
+    "decoder:w4a8",
+]
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = common.parser(__doc__)
-    parser.add_argument(
-        "--images",
-        type=Path,
-        required=True,
-        help="holds calibration/ and evaluation/, with files named CLASS.jpg",
-    )
+    common.add_images(parser)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--scored", type=int, default=512, help="how many images to score on")
+    parser.add_argument("--default-steps", action="store_true", help="add a row for those")
     args = parser.parse_args(argv)
     size = 32 if args.quick else 224
-    try:
-        data, _ = load(args.images / "calibration", 128, size, args.device)
-        images, labels = load(args.images / "evaluation", 512, size, args.device)
-    except se.ExtractionError as error:
-        parser.error(str(error))
+    data, _ = common.images(args, "calibration", 128, size)
+    images, labels = common.images(args, "evaluation", args.scored, size)
+    subject = functools.cache(lambda name: Subject(name, data, images, labels, args.quick))
     reports = {}
     for run in ["decoder:w4a8"] if args.quick else args.runs:
-        name, scheme = run.split(":")
-        model = (
-            trained_decoder(data, 2 if args.quick else 400)
-            if name == "decoder"
-            else pretrained(name)
-        )
-        reports[run] = measure(model.to(args.device), scheme, data, images, labels)
+        name, setting = run.split(":")
+        reports[run] = subject(name).measure(setting, args.default_steps)
+        print(f"{run}\n{reports[run]}", file=sys.stderr)
     common.publish("calibration", reports, args)
 
 
-def load(folder: Path, count: int, size: int, device: torch.device) -> tuple[list[Tensor], Tensor]:
-    images = ImageFolder(folder, (3, size, size))
-    stems = [path.stem for path in images.paths[:count]]
-    stacked = torch.stack([images[index] for index in range(len(stems))]).to(device)
-    return list(stacked.split(BATCH)), torch.tensor([int(s) if s.isdigit() else -1 for s in stems])
+class Subject:
+    def __init__(
+        self, name: str, data: list[Tensor], images: list[Tensor], labels: Tensor, quick: bool
+    ) -> None:
+        if name == "decoder":
+            model = trained_decoder(data, 2 if quick else 400)
+        elif name == "vit":
+            model = recipes.Logits(recipes.from_hub("google/vit-base-patch16-224"))
+            data, images = (
+                [models.from_imagenet_to_unit(x) for x in part] for part in (data, images)
+            )
+        else:
+            model = models.pretrained(name)
+        self.name, self.model = name, model.to(data[0].device)
+        self.data, self.images, self.labels = data, images, labels
+        self.truth = self.outputs(model)
+
+    @torch.no_grad()
+    def outputs(self, model: nn.Module) -> Tensor:
+        return torch.cat([model(x) for x in self.images]).cpu()
+
+    @functools.cached_property
+    def four_bit(self) -> nn.Module:
+        return recipes.four_bit(self.model, self.data)
+
+    def quantized(self, setting: str) -> nn.Module:
+        if setting == "int8":
+            return quantize(self.model, self.data, "int8")
+        if self.name == "vit":
+            return recipes.transformer(self.model, self.data[:4], bits=4)
+        if self.name != "resnet18":
+            return self.four_bit
+        return recipes.low_bit_resnet(self.four_bit, "w3a8" if setting == "mixed" else setting)
+
+    def measure(self, setting: str, default_steps: bool) -> se.Report:
+        """A pass is one run of the quantized model over the calibration images."""
+        quantized, summary = self.quantized(setting), {}
+        outputs, seconds = common.timed(self.outputs, quantized)
+        one_pass = seconds * len(self.data) / len(self.images)
+        rows = [self.row("float", self.truth), self.row("NNCF, uncorrected", outputs)]
+        if setting == "mixed":
+            average = average_bits(se.trace(quantized, self.data[0]))
+            quantized, seconds = common.timed(
+                se.allocate_bits, self.model, quantized, self.data, average_bits=average
+            )
+            report = quantized.allocation_report
+            summary = {**report.summary, "bits": str([row["bits"] for row in report])}
+            summary["passes_to_allocate"] = seconds / one_pass
+        for steps in [STEPS[2:], STEPS] if default_steps else [STEPS]:
+            better, seconds = common.timed(
+                se.calibrate, self.model, quantized, self.data, steps=steps
+            )
+            rows.append(self.row(", ".join(steps), self.outputs(better), seconds / one_pass))
+        return se.Report(rows, seconds_per_pass=one_pass, **summary)
+
+    def row(self, name: str, outputs: Tensor, passes: float | None = None) -> dict[str, Any]:
+        def percent(wanted: Tensor) -> float | None:
+            return (
+                100 * float((outputs.argmax(1) == wanted).float().mean())
+                if outputs.dim() == 2
+                else None
+            )
+
+        scores = {"top1": percent(self.labels), "agreement": percent(self.truth.argmax(1))}
+        return {
+            "name": name,
+            **scores,
+            "sqnr": recipes.centred_sqnr(outputs, self.truth),
+            "passes": passes,
+        }
+
+
+def average_bits(graph: se.Graph) -> float:
+    sizes = [(torch.Size(layer.weight_shape).numel(), layer.grid.bits) for layer in graph.layers]
+    return sum(size * bits for size, bits in sizes) / sum(size for size, _ in sizes)
 
 
 def trained_decoder(data: list[Tensor], steps: int) -> nn.Module:
@@ -68,58 +132,6 @@ def trained_decoder(data: list[Tensor], steps: int) -> nn.Module:
         nn.functional.mse_loss(model(x), x).backward()
         optimizer.step()
     return model.eval()
-
-
-@torch.no_grad()
-def measure(
-    model: nn.Module, scheme: str, data: list[Tensor], images: list[Tensor], labels: Tensor
-) -> se.Report:
-    truth = torch.cat([model(x) for x in images]).cpu()
-
-    def row(name: str, candidate: nn.Module, seconds: float | None = None) -> dict[str, Any]:
-        outputs, noise = torch.cat([candidate(x) for x in images]).cpu(), SQNRMeter()
-        noise.add(outputs, truth)
-        scores = [
-            100 * float((outputs.argmax(1) == wanted).float().mean()) if truth.dim() == 2 else None
-            for wanted in (labels, truth.argmax(1))
-        ]
-        passes = seconds and seconds / one_pass
-        return {
-            "name": name,
-            "top1": scores[0],
-            "agreement": scores[1],
-            "sqnr": noise.sqnr,
-            "seconds": seconds,
-            "passes": passes,
-        }
-
-    quantized = quantize(model, data, scheme)
-    one_pass = sorted(timed(lambda: [quantized(x) for x in data])[1] for _ in range(3))[1]
-    rows = [row("float", model), row("NNCF, uncorrected", quantized)]
-    rows.append(
-        row(
-            "NNCF, fast bias correction",
-            quantize(model, data, scheme, disable_bias_correction=False),
-        )
-    )
-    if truth.dim() > 2:
-        with se.nncf.plugin():
-            rows.append(
-                row(
-                    "the same, with the plug-in",
-                    quantize(model, data, scheme, disable_bias_correction=False),
-                )
-            )
-    rows.append(row("calibrate", *timed(lambda: se.calibrate(model, quantized, data))))
-    return se.Report(rows, seconds_per_pass=one_pass)
-
-
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    result = work()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return result, time.perf_counter() - start
 
 
 if __name__ == "__main__":

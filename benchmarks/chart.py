@@ -18,7 +18,10 @@ def draw(reports: dict[str, se.Report], path: Path) -> None:
         names, times, spreads = (
             [row[key] for row in report] for key in ("name", "ms", "spread_ms")
         )
-        colours = ["#999999" if name.startswith(("NNCF", "onnx")) else "#0072b2" for name in names]
+        colours = [
+            "#999999" if name.startswith(("NNCF", "onnx", "openvino")) else "#0072b2"
+            for name in names
+        ]
         bars = axes.barh(names, times, xerr=[spread / 2 for spread in spreads], color=colours)
         axes.bar_label(bars, [f"{row['speedup']:.2f}x" for row in report], padding=4)
         axes.set(title=title, xlabel="milliseconds, summed over the blocks")

@@ -9,13 +9,17 @@ import importlib.util
 import json
 import platform
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import subgraph_extract as se
 from subgraph_extract.cli.devices import resolve_device
+from subgraph_extract.cli.images import ImageFolder
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -62,7 +66,16 @@ def environment(device: torch.device) -> dict[str, Any]:
         )
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     versions = {"python": platform.python_version()}
-    for package in ("subgraph-extract", "torch", "nncf", "onnxruntime", "timm", "torchvision"):
+    for package in (
+        "subgraph-extract",
+        "torch",
+        "nncf",
+        "onnxruntime",
+        "openvino",
+        "timm",
+        "torchvision",
+        "transformers",
+    ):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     hardware = {
@@ -72,3 +85,29 @@ def environment(device: torch.device) -> dict[str, Any]:
         "gpu": gpu,
     }
     return {"hardware": hardware, "versions": versions}
+
+
+def add_images(parser: argparse.ArgumentParser) -> None:
+    what = "holds calibration/ and evaluation/, with files named CLASS.jpg"
+    parser.add_argument("--images", type=Path, required=True, help=what)
+
+
+def images(
+    args: argparse.Namespace, part: str, count: int, size: int
+) -> tuple[list[Tensor], Tensor]:
+    """The first by name, in batches of 8, and their labels."""
+    try:
+        folder = ImageFolder(args.images / part, (3, size, size))
+    except se.ExtractionError as error:
+        sys.exit(str(error))
+    stems = [path.stem for path in folder.paths[:count]]
+    stacked = torch.stack([folder[index] for index in range(len(stems))]).to(args.device)
+    return list(stacked.split(8)), torch.tensor([int(s) if s.isdigit() else -1 for s in stems])
+
+
+def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    result = work(*args, **kwargs)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start

@@ -1,9 +1,10 @@
-"""How fast blocks run, beside NNCF's extracted modules, onnxruntime and a matrix product."""
+"""How fast blocks run, beside NNCF's extracted modules, the runtimes and a matrix product."""
 
 from __future__ import annotations
 
 import argparse
 import copy
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> dict[str, se.Report]:
     settings = [(torch.float32, "ieee", 1), (torch.float32, "ieee", 2 if args.quick else 16)]
     settings += [(torch.float32, "tf32", 1)] * (args.device.type == "cuda")
     settings += [(torch.bfloat16, "ieee", 1), (torch.float16, "ieee", 1)]
+    settings = settings[:1] if args.runtimes else settings
     theirs = peers.nncf_extract(model, x) if common.installed("nncf") else {}
     reports = {}
     for dtype, precision, batch in settings:
@@ -67,7 +69,7 @@ def measure(
     rows, totals, rounds = [], {}, 2 if args.quick else 15
     for name, (block, x) in layers.items():
         block, x = block.to(dtype), x.to(dtype)
-        works, backend = contenders(block, x, theirs.get(name))
+        works, backend = contenders(block, x, theirs.get(name), args.runtimes)
         timings = race(works, args.device, rounds)
         rows.append(
             {
@@ -78,9 +80,11 @@ def measure(
         )
         for key, timing in timings.items():
             totals[key] = totals.get(key, 0) + torch.tensor(timing)
-    if dtype == torch.float32 and args.device.type == "cpu" and common.installed("onnxruntime"):
-        work = peers.in_onnxruntime(*map(list, zip(*layers.values(), strict=True)))
-        totals["onnxruntime"] = torch.tensor(race({"": work}, args.device, rounds, patience=5)[""])
+    for runtime in filter(common.installed, ("onnxruntime", "openvino")):
+        if dtype == torch.float32 and args.device.type == "cpu":
+            floats = [without_grid(block) for block, _ in layers.values()]
+            work = peers.in_runtime(runtime, floats, [x for _, x in layers.values()])
+            totals[runtime] = torch.tensor(race({"": work}, args.device, rounds, patience=5)[""])
     baseline = min(
         (float(totals[key][0]) for key in BASELINES if key in totals),
         default=float(totals["block"][0]),
@@ -105,7 +109,14 @@ def measure(
     )
 
 
-def contenders(block: se.Block, x: Tensor, theirs: Any) -> tuple[Works, str]:
+def without_grid(block: se.Block) -> se.Block:
+    """Or the runtime would dequantize its weight at every run."""
+    twin = copy.copy(block)
+    twin.layer = dataclasses.replace(block.layer, grid=None)
+    return twin
+
+
+def contenders(block: se.Block, x: Tensor, theirs: Any, runtimes: bool) -> tuple[Works, str]:
     """Whoever prefers channels-last gets its input so, as it would inside such a model."""
     last, calls = channels_last(x), {}
     if theirs is not None:
@@ -119,6 +130,12 @@ def contenders(block: se.Block, x: Tensor, theirs: Any) -> tuple[Works, str]:
     calls["accelerate"] = (fast := se.accelerate(block, last)), last
     if block.layer.input_grid and x.is_cpu and x.dtype == torch.float32:
         calls["accelerate, int8"] = se.accelerate(block, last, int8=True), last
+        if runtimes:
+            calls["accelerate, runtimes"] = se.accelerate(block, last, runtimes=True), last
+            calls["accelerate, int8, runtimes"] = (
+                se.accelerate(block, last, int8=True, runtimes=True),
+                last,
+            )
     return {key: functools.partial(*call) for key, call in calls.items()}, fast.backend
 
 

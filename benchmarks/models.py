@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
+from subgraph_extract.cli.images import MEAN, STD
 from subgraph_extract.cli.quantize import quantize
 
-from . import common
+from . import common, recipes
 
 # Name: input shape, without the batch.
 ARCHITECTURES = {
@@ -122,15 +126,46 @@ def chain(units: int) -> nn.Module:
     )
 
 
+def seven_bit(model: nn.Module, x: Tensor, transformer: bool = False) -> nn.Module:
+    """NNCF's int8, with weights of 7 bits: with 8, integer kernels saturate without VNNI."""
+    import nncf
+
+    kind = nncf.ModelType.TRANSFORMER if transformer else None
+    return quantize(
+        model, list(x.split(1)), "int8", model_type=kind, overflow_fix=nncf.OverflowFix.ENABLE
+    )
+
+
+def from_imagenet_to_unit(x: Tensor) -> Tensor:
+    """Images that were normalised as for ImageNet, scaled from -1 to 1 instead."""
+    mean, std = (x.new_tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+    return 2 * (x * std + mean) - 1
+
+
+def transformers() -> Iterator[tuple[str, nn.Module, Any]]:
+    """Pretrained language, speech and vision models, each with inputs."""
+    import torchvision
+
+    ids, image = {"input_ids": torch.randint(1000, (2, 16))}, torch.randn(1, 3, 224, 224)
+    yield "distilgpt2", recipes.from_hub("distilbert/distilgpt2"), ids
+    for dtype in (torch.float32, torch.bfloat16):
+        model = recipes.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
+        name = f"SmolLM2, {str(dtype).removeprefix('torch.')}"
+        yield name, model, ids
+        yield f"{name}, int8", recipes.int8_weights(model, [ids]), ids
+        yield f"{name}, int4", recipes.int4_weights(model, [ids]), ids
+    speech = {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": ids["input_ids"][:1]}
+    yield "whisper-tiny", recipes.from_hub("openai/whisper-tiny"), speech
+    yield "dinov2-small", recipes.from_hub("facebook/dinov2-small"), image
+    yield "torchvision's vit_b_32, random", torchvision.models.vit_b_32().eval(), image
+
+
 def subject(quick: bool, device: torch.device) -> tuple[nn.Module, Tensor]:
     """What the speed benchmarks run: ResNet-50, quantized by NNCF if that is installed."""
     model, size = (encoder_decoder(4), 16) if quick else (resnet50(), 224)
     x = torch.randn(1, 3, size, size)
     if common.installed("nncf"):
-        import nncf
-
-        # Weights of 7 bits: with 8, integer kernels saturate on processors without VNNI.
-        model = quantize(model, [x], "int8", overflow_fix=nncf.OverflowFix.ENABLE)
+        model = seven_bit(model, x)
     return model.to(device), x.to(device)
 
 

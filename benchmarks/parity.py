@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from collections.abc import Iterator
 
@@ -13,8 +14,11 @@ import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
 from subgraph_extract.modules.build import BATCHNORM_MODES
+from subgraph_extract.speed.timing import peak_bytes
+from subgraph_extract.support.inputs import as_arguments
 from subgraph_extract.support.state import measuring
 from subgraph_extract.support.tolerances import relative_error, tolerance
+from subgraph_extract.support.trees import map_tensors
 
 from . import common, models, peers
 
@@ -26,8 +30,14 @@ def main(argv: list[str] | None = None) -> int:
         action="store_true",
         help="25 of timm's and torchvision's, in place of the pretrained ResNets",
     )
+    parser.add_argument(
+        "--transformers", action="store_true", help="pretrained ones, in torch alone"
+    )
     args = parser.parse_args(argv)
-    reports = run(args, download=not args.architectures, zoo=args.architectures)
+    if args.transformers:
+        reports = {"parity": transformers(args)}
+    else:
+        reports = run(args, download=not args.architectures, zoo=args.architectures)
     common.publish("parity", reports, args)
     return 0 if reports["parity"].summary["ok"] else 1
 
@@ -56,6 +66,41 @@ def run(
     return reports | {"parity": se.Report(rows, ok=all(row["ok"] for row in rows))}
 
 
+@torch.no_grad()
+def transformers(args: argparse.Namespace) -> se.Report:
+    """Also the peak memory of `trace`, as a share of the weights plus a forward pass."""
+    rows = []
+    for name, model, x in models.transformers():
+        print(f"Checking {name}", file=sys.stderr)
+        x = map_tensors(x, lambda tensor: tensor.to(args.device))
+        inputs, keywords = as_arguments(x)
+        forward = peak_bytes(
+            functools.partial(model.to(args.device), *inputs, **keywords), args.device
+        )
+        allowance = forward + sum(
+            tensor.nbytes for tensor in (*model.parameters(), *model.buffers())
+        )
+        peak = peak_bytes(functools.partial(se.trace, model, x), args.device)
+        report, layers = se.verify(model, x), se.trace(model, x).layers
+        counts = {
+            "layers": len(report),
+            "grids": sum(bool(x.grid) for x in layers),
+            "skipped": len(report.skipped),
+        }
+        error = max(row["error"] for row in report)
+        rows.append(
+            {
+                "name": name,
+                **counts,
+                "error": error,
+                "trace_mb": peak / 1e6,
+                "of_allowance": peak / allowance,
+                "ok": report.ok,
+            }
+        )
+    return se.Report(rows, ok=all(row["ok"] for row in rows))
+
+
 def sources(quick: bool, download: bool, zoo: bool) -> Iterator[tuple[str, nn.Module, Tensor]]:
     torch.manual_seed(0)
     floats = {"decoder": encoder_decoder()}
@@ -82,7 +127,9 @@ def check(model: nn.Module, x: Tensor) -> se.Report:
     if common.installed("onnxruntime") and common.installed("onnxscript"):
         found = measuring(next)(se.capture(model, [x]))
         blocks = se.extract_layers(model, x, batchnorm="folded")
-        outputs = peers.in_onnxruntime(list(blocks.values()), [found[name][0] for name in blocks])()
+        outputs = peers.in_runtime(
+            "onnxruntime", list(blocks.values()), [found[name][0] for name in blocks]
+        )()
         for name, y in zip(blocks, outputs, strict=True):
             rows[name]["onnxruntime"] = relative_error(y, found[name][1].cpu())
     for row in rows.values():

@@ -1,7 +1,8 @@
-"""What the library is measured beside: NNCF's own extractor, and onnxruntime."""
+"""What the library is measured beside: NNCF's own extractor, and the runtimes."""
 
 from __future__ import annotations
 
+import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -37,18 +38,13 @@ class _Side(nn.Module):
         return tuple(block(x) for block, x in zip(self.blocks, inputs, strict=True))
 
 
-def in_onnxruntime(blocks: list[se.Block], inputs: list[Tensor]) -> Callable[[], list[Tensor]]:
+def in_runtime(
+    name: str, blocks: list[se.Block], inputs: list[Tensor]
+) -> Callable[[], list[Tensor]]:
     """A call that runs all the blocks, on the CPU."""
-    import onnxruntime
+    from subgraph_extract.export.runtimes import RUNTIMES
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows the others.
     with tempfile.TemporaryDirectory() as folder:
         se.export_onnx(_Side(blocks), tuple(inputs), path := Path(folder, "blocks.onnx"))
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    feed = {
-        given.name: x.cpu().contiguous().numpy()
-        for given, x in zip(session.get_inputs(), inputs, strict=True)
-    }
-    return lambda: [torch.from_numpy(y) for y in session.run(None, feed)]
+        session = RUNTIMES[name](path, torch.get_num_threads(), [x.shape for x in inputs])
+    return functools.partial(session.run, [x.cpu().contiguous() for x in inputs])

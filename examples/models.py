@@ -36,3 +36,26 @@ def encoder_decoder(width: int = 16) -> nn.Module:
         for _ in range(30):
             model(torch.randn(4, 3, 32, 32))
     return model.eval()
+
+
+class UNet(nn.Module):
+    """Two levels, with pools on the way down and concatenated skips on the way up."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        sizes = [width, 2 * width, 4 * width]
+        self.down = nn.ModuleList(
+            unit(nn.Conv2d(a, b, 3, 1, 1)) for a, b in zip([3, *sizes], sizes, strict=False)
+        )
+        self.up = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in sizes[1::-1])
+        self.merge = nn.ModuleList(unit(nn.Conv2d(2 * n, n, 3, 1, 1)) for n in sizes[1::-1])
+        self.head = nn.Conv2d(width, 2, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = [self.down[0](x)]
+        for down in self.down[1:]:
+            skips.append(down(nn.functional.max_pool2d(skips[-1], 2)))
+        y = skips.pop()
+        for up, merge in zip(self.up, self.merge, strict=True):
+            y = merge(torch.cat([skips.pop(), up(y)], 1))
+        return self.head(y)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .calibration.calibrate import calibrate
     from .editing.write_back import write_back
     from .export.onnx_file import export_onnx
+    from .export.verify_onnx import verify_onnx
     from .extraction import Graph, extract_layers, extract_model, trace
     from .matching.layers import Layer
     from .matching.quantizers import Quantizer
@@ -52,6 +53,7 @@ __all__ = [
     "sensitivity",
     "trace",
     "verify",
+    "verify_onnx",
     "write_back",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "analysis.compare": ["compare"],
     "editing.write_back": ["write_back"],
     "export.onnx_file": ["export_onnx"],
+    "export.verify_onnx": ["verify_onnx"],
     "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
     "quantizers.grid": ["Grid"],
     "matching.layers": ["Layer"],

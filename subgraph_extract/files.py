@@ -17,12 +17,17 @@ PathLike = str | os.PathLike[str]
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A scratch path, whose file becomes `path` if the block ends without an error."""
+    """A scratch path, whose file becomes `path` if the block ends without an error.
+
+    Any file that is written beside it moves too, and first.
+    """
     target = Path(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
             scratch = Path(folder, target.name)
             yield scratch
+            for companion in set(Path(folder).iterdir()) - {scratch}:
+                companion.replace(target.with_name(companion.name))
             scratch.replace(target)
     except OSError as error:
         raise ExtractionError(

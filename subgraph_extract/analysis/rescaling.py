@@ -6,6 +6,7 @@ before. The model computes the same, but its tensors no longer compare with the 
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from .sqnr import energy
 
 _AS_GOOD = 1.2
 """A simpler explanation wins unless its error is this many times larger."""
+_EXACT, _CLEAR = 1e-5, 0.1
+"""Shares of the energy: float32's own error, and the most that a convincing fit leaves."""
 
 
 class Rescaling(NamedTuple):
@@ -61,16 +64,23 @@ class WeightPair:
         ]
         weight_errors = [self._error(candidate) for candidate in candidates]
         input_errors = [energy(x - x_q * (1 if c.inputs is None else c.inputs)) for c in candidates]
-        for candidate, in_weight, in_input in zip(
-            candidates, weight_errors, input_errors, strict=True
-        ):
-            fits_input = in_input <= _AS_GOOD * min(input_errors) + 1e-6 * energy(x)
-            if fits_input and self._as_good(in_weight, min(weight_errors)):
-                return candidate
-        return Rescaling()
+        if min(weight_errors) > _EXACT * self.total:
+            # Coarse rounding also shrinks channels. Only inputs that clearly fit better tell.
+            bar = min(input_errors[0] / _AS_GOOD, _CLEAR * energy(x))
+            weight_errors = [
+                error if candidate.inputs is None or in_input < bar else math.inf
+                for candidate, error, in_input in zip(
+                    candidates, weight_errors, input_errors, strict=True
+                )
+            ]
+        fitting = [
+            n for n, error in enumerate(weight_errors) if self._as_good(error, min(weight_errors))
+        ]
+        bar = _AS_GOOD * min(input_errors[n] for n in fitting) + _EXACT * energy(x)
+        return candidates[next((n for n in fitting if input_errors[n] <= bar), fitting[0])]
 
     def _as_good(self, error: float, least: float) -> bool:
-        return error <= _AS_GOOD * least + 1e-5 * self.total
+        return error <= _AS_GOOD * least + _EXACT * self.total
 
     def _both(self, rounds: int) -> Rescaling:
         """By alternating least squares."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,9 +28,18 @@ _COMMANDS = {
         "Measure each layer's quantization error.",
         "timm:resnet18 --pretrained --quantize w4a8 --data images --html errors.html",
     ),
+    "sensitivity": (
+        "Find the quantizers that hurt the outputs.",
+        "timm:resnet18 --pretrained --quantize w4a8 --data images --html blame.html",
+    ),
     "calibrate": (
-        "Mend a quantized model's weights and biases.",
-        "timm:resnet18 --pretrained --quantize w4a8 --data images --output calibrated.pt",
+        "Mend a quantized model's ranges, scales, weights and biases.",
+        "timm:resnet18 --pretrained --quantize w4a8 --data images --output calibrated.pt "
+        "--steps ranges scales rounding bias",
+    ),
+    "export": (
+        "Write a whole model as ONNX, and prove the file.",
+        "timm:resnet18 --checkpoint calibrated.pt --data images --output model.onnx",
     ),
     "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
 }
@@ -47,7 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options.sections = {}
     if options.config is not None:
         command = commands[options.command]
-        known = {a.dest: a for each in commands.values() for a in each._actions}
+        known = {a.dest: a for each in (*commands.values(), command) for a in each._actions}
         known = {key: action for key, action in known.items() if key not in ("help", "config")}
         textual = [key for key, a in known.items() if a.nargs != 0 and a.type in (None, Path)]
         config, defaults = read_config(options.config, textual), {}
@@ -64,7 +73,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         options = parser.parse_args(argv)
     if options.model is None and "model" not in options.sections:
         raise ExtractionError("Name a MODEL, such as timm:resnet18, or give one in --config.")
-    if options.command in ("extract", "calibrate") and options.output is None:
+    if options.command in ("extract", "calibrate", "export") and options.output is None:
         raise ExtractionError(f"{options.command} needs --output.")
     return options
 
@@ -86,6 +95,12 @@ def count(text: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", text) or not int(text):
         raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a positive whole number")
     return int(text)
+
+
+def axis(text: str) -> tuple[int, str]:
+    if not (found := re.fullmatch(r"([0-9]):(\w+)", text)):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not an axis and a name, like 2:height")
+    return int(found[1]), found[2]
 
 
 def _converted(action: argparse.Action, value: Any) -> Any:
@@ -170,7 +185,12 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="load a pickled model, which runs code from the file",
     )
-    add("--quantize", choices=["int8", "w4a8"], help="quantize with NNCF first")
+    add(
+        "--quantize",
+        choices=["int8", "w4a8", "int4"],
+        help="quantize with NNCF first; int4 is for weights alone, packed in groups",
+    )
+    add("--group-size", type=count, default=64, metavar="N", help="for int4 (default 64)")
     add = parser.add_argument_group("inputs").add_argument
     add(
         "--input-shape",
@@ -194,38 +214,80 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(name).add_argument
-    if name in ("extract", "verify", "profile"):
+    add, modes = parser.add_argument_group(name).add_argument, ["frozen", "folded", "omitted"]
+    if name in ("extract", "verify", "profile", "calibrate"):
         add("--layers", nargs="+", metavar="NAME_OR_GLOB", help="by default, all")
-        add("--batchnorm", choices=["frozen", "folded", "omitted"], default="frozen")
+    if name in ("extract", "verify", "profile", "export"):
+        add("--batchnorm", choices=modes, default="folded" if name == "export" else "frozen")
     if name == "extract":
         add("--format", choices=["pt2", "onnx"], default="pt2")
         add("--region", nargs="+", metavar="MODULE", help="write each of these modules as one file")
         add("--output", type=Path, metavar="DIR")
-    if name in ("compare", "calibrate"):
-        add(
-            "--quantized",
-            type=Path,
-            metavar="FILE",
-            help="an NNCF checkpoint or .pt2 file, in place of --quantize",
-        )
+    if name in ("compare", "sensitivity", "calibrate", "export"):
+        what = "an NNCF checkpoint or .pt2 file, in place of --quantize"
+        add("--quantized", type=Path, metavar="FILE", help=what)
     if name == "compare":
-        add(
-            "--sort",
-            metavar="COLUMN",
-            choices=["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"],
-            help="%(choices)s: worst first",
-        )
-        add("--html", type=Path, metavar="FILE", help="also write a page with a chart")
+        columns = ["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"]
+        add("--sort", metavar="COLUMN", choices=columns, help="%(choices)s: worst first")
+    if name in ("compare", "sensitivity"):
+        add("--html", type=Path, metavar="FILE", help="also write a page that says what to mend")
     if name == "calibrate":
-        add("--steps", nargs="+", choices=["rounding", "bias"], default=["rounding", "bias"])
-        add(
-            "--memory-budget",
-            type=count,
-            default=2048,
-            metavar="MIB",
-            help="for activations; the rest wait on disk (default 2048)",
-        )
-        add("--output", type=Path, metavar="FILE", help="an NNCF checkpoint; .pt2 for a .pt2 model")
-    if name in ("extract", "compare", "calibrate"):
+        _add_calibration(add)
+    if name == "export":
+        _add_export(add)
+    if name not in ("list", "verify", "profile"):
         add("--overwrite", action="store_true", help="replace files that exist")
+
+
+def _add_calibration(add: Callable[..., Any]) -> None:
+    steps = ["ranges", "scales", "rounding", "bias"]
+    add(
+        "--steps",
+        nargs="+",
+        choices=steps,
+        default=steps[2:],
+        help="all four do best (default: rounding bias)",
+    )
+    add(
+        "--average-bits",
+        type=float,
+        metavar="BITS",
+        help="first choose each weight's bits, under this average",
+    )
+    add("--bit-choices", type=count, nargs="+", metavar="N", help="for that (default 2 3 4 5 6 8)")
+    add(
+        "--validation-data",
+        type=Path,
+        metavar="PATH",
+        help="to judge on, in place of samples held out from --data",
+    )
+    add(
+        "--memory-budget",
+        type=count,
+        default=2048,
+        metavar="MIB",
+        help="for Hessians and activations; the rest of those wait on disk (default 2048)",
+    )
+    add("--output", type=Path, metavar="FILE", help="an NNCF checkpoint; .pt2 for a .pt2 model")
+
+
+def _add_export(add: Callable[..., Any]) -> None:
+    add("--output", type=Path, metavar="FILE")
+    add(
+        "--runtime",
+        choices=["onnxruntime", "openvino"],
+        default="onnxruntime",
+        help="to prove it in",
+    )
+    add(
+        "--dynamic-axes",
+        type=axis,
+        nargs="+",
+        metavar="AXIS:NAME",
+        help="beside the batch, such as 2:height 3:width",
+    )
+    add(
+        "--no-int4",
+        action="store_true",
+        help="store 4-bit weights as int8, for which runtimes have kernels",
+    )

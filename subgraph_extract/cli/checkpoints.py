@@ -6,7 +6,7 @@ import itertools
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,13 @@ from torch import Tensor, nn
 from ..errors import ExtractionError, quoted, suggest
 from ..files import write_whole
 from ..support.models import plain_path
-from .quantize import wrappable
+from .quantize import compress, wrappable
 from .tensor_files import CONFIG_KEYS, read_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only packed weights need it. Other files stay at version 1, which earlier releases read."""
+PACKED = "int4_group_size"
+"""NNCF has no config for packed weights, so this key says how to make their hooks again."""
 _PREFERRED = ("state_dict", "model", "model_state_dict", "ema", "state_dict_ema", "model_ema")
 
 
@@ -28,6 +31,10 @@ class Checkpoint(NamedTuple):
     path: Path
     state: Mapping[str, Any]
     nncf_config: Any
+
+    @property
+    def group_size(self) -> int | None:
+        return self.nncf_config.get(PACKED) if isinstance(self.nncf_config, Mapping) else None
 
 
 def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoint:
@@ -57,9 +64,11 @@ def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoi
     return Checkpoint(path, states[key], config)
 
 
-def restore(model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+def restore(model: nn.Module, checkpoint: Checkpoint, example: Callable[[], Any]) -> nn.Module:
     """Load the weights into the model, after any quantizers that the checkpoint describes."""
-    if checkpoint.nncf_config is not None:
+    if checkpoint.group_size is not None:
+        model = compress(model, example(), checkpoint.group_size)
+    elif checkpoint.nncf_config is not None:
         from nncf.torch import load_from_config
 
         try:
@@ -111,18 +120,19 @@ def _under_own_names(state: Mapping[str, Any], own: dict[str, Any]) -> Any:
     return result
 
 
-def write_checkpoint(model: nn.Module, path: Path) -> None:
+def write_checkpoint(model: nn.Module, path: Path, group_size: int | None) -> None:
     from nncf.torch import get_config
 
     state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    config = json.dumps(get_config(model))
+    config = json.dumps(get_config(model) if group_size is None else {PACKED: group_size})
+    version = 1 if group_size is None else FORMAT_VERSION
     if path.suffix == ".safetensors":
-        notes = {"version": str(FORMAT_VERSION), "nncf_config": config}
+        notes = {"version": str(version), "nncf_config": config}
         tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         write_whole(path, lambda file: file.write(safetensors.torch.save(tensors, notes)))
     else:
         content = {
-            "version": FORMAT_VERSION,
+            "version": version,
             "state_dict": state,
             "nncf_config": json.loads(config),
         }

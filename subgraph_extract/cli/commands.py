@@ -6,6 +6,8 @@ import argparse
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,11 +15,14 @@ from tqdm import tqdm
 
 from ..analysis.capture import capture
 from ..analysis.compare import compare
+from ..analysis.sensitivity import sensitivity
 from ..analysis.verify import verify
+from ..calibration.allocate import allocate_bits
 from ..calibration.calibrate import calibrate
 from ..errors import ExtractionError
 from ..extraction import extract_model, layer_report, program_of
 from ..matching.names import pick_layers
+from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.build import build_block
 from ..report import Report
@@ -41,6 +46,8 @@ def run(options: argparse.Namespace) -> Report | None:
         "extract": _extract,
         "verify": _verify,
         "compare": _compare,
+        "sensitivity": _sensitivity,
+        "export": _export,
         "profile": _profile,
     }
     return commands[options.command](job) if first else None
@@ -83,40 +90,102 @@ def _compare(job: Job) -> Report:
     options = job.options
     if options.html:
         outputs.check_free(options.html, options.overwrite)
-    report = compare(*job.twins(), tqdm(job.batches, "Comparing", unit="batch", disable=None))
+    report = compare(*job.twins(), _shown(job, "Comparing"))
     if options.sort:
         report = report.sorted(options.sort, descending=options.sort == "mean_shift")
     if options.html:
-        options.html.parent.mkdir(parents=True, exist_ok=True)
-        report.save_html(options.html)
+        has_quantizers = program_of(job.quantized, job.example).quantizers
+        blame = sensitivity(*job.twins(), _shown(job, "Probing")) if has_quantizers else None
+        report.save_html(_in_its_folder(options.html), blame)
     return report
+
+
+def _sensitivity(job: Job) -> Report:
+    options = job.options
+    if options.html:
+        outputs.check_free(options.html, options.overwrite)
+    report = sensitivity(*job.twins(), _shown(job, "Probing"))
+    if options.html:
+        report.save_html(_in_its_folder(options.html))
+    return report
+
+
+def _export(job: Job) -> Report:
+    from ..export import onnx_file, runtimes
+    from ..export.verify_onnx import verify_onnx
+
+    options, model = job.options, job.quantized
+    outputs.check_free(options.output, options.overwrite)
+    outputs.check_free(options.output.with_name(f"{options.output.name}.data"), options.overwrite)
+    runtimes.RUNTIMES[options.runtime].imported()
+    whole = select(program_of(model, job.example), [""], [""])
+    inputs, axes = list(whole.inputs), dict(options.dynamic_axes or ())
+    onnx_file.export_onnx(
+        model,
+        job.example,
+        _in_its_folder(options.output),
+        batchnorm=options.batchnorm,
+        input_names=inputs,
+        output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
+        dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
+        int4=not options.no_int4,
+    )
+    return verify_onnx(model, job.example, options.output, runtime=options.runtime)
+
+
+def _shown(job: Job, title: str) -> Any:
+    return tqdm(job.batches, title, unit="batch", disable=None)
+
+
+def _in_its_folder(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _calibrate(job: Job) -> Report:
     options = job.options
     outputs.check_free(options.output, options.overwrite)
-    exact, quantized = job.twins()
+    reference, quantized = job.twins()
     exported = isinstance(quantized, torch.fx.GraphModule)
     if exported != (options.output.suffix == ".pt2"):
         raise ExtractionError(
             "--output must end in .pt2 when the quantized model is an exported one, and only then."
         )
-    budget, shown = options.memory_budget * 2**20, os.isatty(2)
+    shared: Any = {"memory_budget": options.memory_budget * 2**20, "progress": os.isatty(2)}
+    validation = options.validation_data and job.batches_of(options.validation_data).share()
+    allocation = None
+    if options.average_bits is not None:
+        choices = {"choices": options.bit_choices} if options.bit_choices else {}
+        quantized = allocate_bits(
+            reference,
+            quantized,
+            job.batches.share(),
+            average_bits=options.average_bits,
+            **choices,
+            **shared,
+        )
+        allocation = quantized.allocation_report
     model = calibrate(
-        exact,
+        reference,
         quantized,
         job.batches.share(),
         steps=options.steps,
-        memory_budget=budget,
-        progress=shown,
+        layers=options.layers,
+        validation_data=validation,
+        **shared,
     )
-    if ranks.rank() == 0:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        if exported:
-            outputs.write_program(model, job.example, options.output)
-        else:
-            write_checkpoint(model, options.output)
-    return model.calibration_report
+    if ranks.rank() == 0 and exported:
+        outputs.write_program(model, job.example, _in_its_folder(options.output))
+    elif ranks.rank() == 0:
+        write_checkpoint(model, _in_its_folder(options.output), job.group_size)
+    report = model.calibration_report
+    if allocation is not None:
+        bits = {row["name"]: row["bits"] for row in allocation}
+        report.rows = [
+            {"name": row["name"], "bits": bits.get(row["name"]), **row} for row in report
+        ]
+        report.summary |= allocation.summary
+    return report
 
 
 def _blocks(job: Job) -> tuple[dict[str, Block], dict[str, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from .checkpoints import Checkpoint, read_checkpoint, restore
 from .datasets import Batches, as_inputs
 from .devices import resolve_device
 from .models import build_model, known_inputs, load_program
-from .quantize import quantize
+from .quantize import compress, quantize
 
 
 class Job:
@@ -32,8 +33,7 @@ class Job:
     @cached_property
     def model(self) -> nn.Module:
         """As it was saved: quantized, if its checkpoint is."""
-        model = build_model(self.options, self.device)
-        return (restore(model, self._checkpoint) if self._checkpoint else model).to(self.device)
+        return self._restored(self._built, self._checkpoint) if self._checkpoint else self._built
 
     @cached_property
     def subject(self) -> nn.Module:
@@ -44,6 +44,8 @@ class Job:
             raise ExtractionError(
                 f"{self._checkpoint.path} is quantized already. Leave out --quantize."
             )
+        if self.options.quantize == "int4":
+            return compress(self.model, self.example, self.options.group_size)
         if self.has_data:
             for _ in self.batches:  # Meet a corrupt file now, not inside NNCF.
                 pass
@@ -55,7 +57,7 @@ class Job:
 
     def twins(self) -> tuple[nn.Module, nn.Module]:
         """The float model and the quantized one."""
-        path, command = self.options.quantized, self.options.command
+        command = self.options.command
         if not self.has_data:
             raise ExtractionError(
                 f"{command} needs --data: a folder of images or a file of tensors."
@@ -65,21 +67,39 @@ class Job:
                 f"{command} needs the float weights as --checkpoint. "
                 f"Pass {self._checkpoint.path} as --quantized."
             )
-        if (path is None) == (self.options.quantize is None):
-            raise ExtractionError(
-                f"{command} needs either --quantize int8|w4a8 or --quantized FILE."
-            )
-        if path is None:
-            return self.model, self.subject
+        if self.options.quantized is None and self.options.quantize is None:
+            raise ExtractionError(f"{command} needs either --quantize SCHEME or --quantized FILE.")
+        return self.model, self.quantized
+
+    @cached_property
+    def quantized(self) -> nn.Module:
+        """The model of `--quantized`, or else the subject."""
+        if (path := self.options.quantized) is None:
+            return self.subject
+        if self.options.quantize is not None:
+            raise ExtractionError("Pass either --quantize SCHEME or --quantized FILE, not both.")
         if path.suffix.lower() == ".pt2":
-            return self.model, load_program(path, self.device)
-        checkpoint = read_checkpoint(path, None, self.options.allow_pickle)
-        return self.model, restore(clone(self.model), checkpoint).to(self.device)
+            return load_program(path, self.device)
+        return self._restored(clone(self.model), self._quantized_checkpoint)
+
+    @property
+    def group_size(self) -> int | None:
+        """Of the quantized model's weights, if they are packed."""
+        if self.options.quantized is not None:
+            return self._quantized_checkpoint.group_size
+        return self.options.group_size if self.options.quantize == "int4" else None
 
     @cached_property
     def batches(self) -> Batches:
-        shape = self._specs[0].shape if self._specs else None
-        return Batches(self.options, self.model, shape, self.device)
+        return self.batches_of(self.options.data)
+
+    def batches_of(self, path: Path | None) -> Batches:
+        if path is not None and not path.exists():
+            raise ExtractionError(f"{path} does not exist. Data is a folder or a file.")
+        options = argparse.Namespace(**vars(self.options) | {"data": path})
+        return Batches(
+            options, self._built, self._specs[0].shape if self._specs else None, self.device
+        )
 
     @cached_property
     def example(self) -> Any:
@@ -94,18 +114,18 @@ class Job:
             )
         noise = tuple(sample(self._specs, self.device))
         return (
-            as_inputs(self.model, noise[0])
-            if hugging_face.is_pretrained_model(self.model)
+            as_inputs(self._built, noise[0])
+            if hugging_face.is_pretrained_model(self._built)
             else noise
         )
 
     @cached_property
     def _specs(self) -> list[Any] | None:
         if self.options.input_shape is None:
-            return known_inputs(self.model)
-        if hugging_face.is_pretrained_model(self.model):
-            return [hugging_face.spec(self.model, self.options.input_shape)]
-        floats = (p.dtype for p in self.model.parameters() if p.is_floating_point())
+            return known_inputs(self._built)
+        if hugging_face.is_pretrained_model(self._built):
+            return [hugging_face.spec(self._built, self.options.input_shape)]
+        floats = (p.dtype for p in self._built.parameters() if p.is_floating_point())
         return [Spec(self.options.input_shape, next(floats, torch.float32))]
 
     @cached_property
@@ -114,3 +134,15 @@ class Job:
         return options.checkpoint and read_checkpoint(
             options.checkpoint, options.checkpoint_key, options.allow_pickle
         )
+
+    @cached_property
+    def _quantized_checkpoint(self) -> Checkpoint:
+        return read_checkpoint(self.options.quantized, None, self.options.allow_pickle)
+
+    @cached_property
+    def _built(self) -> nn.Module:
+        """Before any checkpoint. It is enough to tell the inputs."""
+        return build_model(self.options, self.device).to(self.device)
+
+    def _restored(self, model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
+        return restore(model, checkpoint, lambda: self.example).to(self.device)

@@ -1,4 +1,4 @@
-"""Post-training quantization by NNCF, in the two settings that the command line offers."""
+"""Post-training quantization by NNCF, in the settings that the command line offers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from ..errors import ExtractionError
 from ..support.models import clone
 
 
-def quantize(model: nn.Module, batches: Any, scheme: str, **settings: Any) -> nn.Module:
+def quantize(
+    model: nn.Module, batches: Any, scheme: str, model_type: Any = None, **settings: Any
+) -> nn.Module:
     """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
@@ -24,12 +26,32 @@ def quantize(model: nn.Module, batches: Any, scheme: str, **settings: Any) -> nn
     options = {
         "subset_size": len(batches),
         "target_device": device,
+        "model_type": model_type,
         "advanced_parameters": advanced,
     }
     try:
         return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches), **options)
     except Exception as error:
         raise ExtractionError(f"NNCF cannot quantize this model: {error!r}") from error
+
+
+def compress(model: nn.Module, example: Any, group_size: int) -> nn.Module:
+    """A copy with packed int4 weights in groups. As NNCF has it, some stay at 8 bits."""
+    import nncf
+
+    fallback = nncf.GroupSizeFallbackMode.ADJUST  # For a width that the group does not divide.
+    try:
+        return nncf.compress_weights(
+            wrappable(clone(model)),
+            dataset=nncf.Dataset([example]),
+            mode=nncf.CompressWeightsMode.INT4_ASYM,
+            group_size=group_size,
+            advanced_parameters=nncf.AdvancedCompressionParameters(
+                group_size_fallback_mode=fallback
+            ),
+        )
+    except Exception as error:
+        raise ExtractionError(f"NNCF cannot compress this model: {error!r}") from error
 
 
 def wrappable(model: nn.Module) -> nn.Module:

@@ -4,86 +4,228 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
-from onnx_ir.passes import common as passes
+from torch import Tensor
 
-from ..errors import ExtractionError
-from ..extraction import extract_model
+from ..errors import ExtractionError, check_choice, check_names, quoted, suggest
 from ..files import PathLike, replacing
-from ..modules.block import Block
-from ..modules.region import Region
-from ..support.inputs import as_arguments
-from ..support.models import as_module, clone, set_eval
+from ..graph.cut import Cut
+from ..graph.node import Depends
+from ..modules.build import BATCHNORM_MODES
+from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
-from .program import capture_program
-from .qdq import BITS, with_onnx_quantizers
+from . import passes
+from .program import capture_program, place_of
+from .qdq import WIDENED_TYPES, Converter, converted
+from .subject import Subject, subject_of
 
-OPSET = 21  # The first with 4-bit integers.
+OPSET = 21  # The first with 4-bit integers and groups.
+_OPSET_FOR_SIGNED = 19  # See `passes.unsign_beside_moves`.
+LARGEST_FILE = 2**31 - 2**26
+"""Protobuf's limit, less room for the graph."""
+DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
-def export_onnx(module: Any, example_inputs: Any, path: PathLike) -> None:
-    """Write a block, a region or a whole model. The batch is dynamic where the module allows."""
-    args, kwargs = as_arguments(example_inputs)
-    module, inputs = as_module(module), (*args, *kwargs.values())
-    if not any(isinstance(part, Block | Region) for part in module.modules()):
-        module = extract_model(module, [""], [""], example_inputs=example_inputs)
-        inputs = tuple(tensors_in(inputs))
-    module = clone(module).cpu()
-    set_eval(list(module.modules()))
+@under(grad_mode(False), keep_rng)
+def export_onnx(
+    module: Any,
+    example_inputs: Any,
+    path: PathLike,
+    *,
+    batchnorm: str | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: DynamicAxes | None = None,
+    int4: bool = True,
+) -> None:
+    """Write a block, a region or a whole model. The batch is dynamic where the module allows.
+
+    A whole model's batch norms are folded unless `batchnorm` says otherwise. The names and
+    `dynamic_axes` are as in `torch.onnx.export`. Without `int4`, narrower weights are stored as
+    8-bit integers, for which the runtimes have kernels.
+    """
+    if batchnorm is not None:
+        check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
+    names = [
+        [] if x is None else check_names(key, x)
+        for key, x in (("input_names", input_names), ("output_names", output_names))
+    ]
     with replacing(path) as scratch:
-        program = capture_program(module, inputs, with_onnx_quantizers(clone(module)))
-        try:
-            with _quietly():
-                exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
-            assert exported is not None
-            _pack_four_bits(exported.model.graph)
-            _name_batch_axis(exported.model.graph)
-            passes.RemoveUnusedNodesPass()(exported.model)
-            passes.ClearMetadataAndDocStringPass()(exported.model)
-            model = exported.model_proto
-            onnx.checker.check_model(model, full_check=True)
-        except Exception as error:
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
+        subject = subject_of(module, example_inputs, batchnorm)
+        converter = Converter(least_bits=4 if int4 else 8)
+        save(
+            to_onnx(subject, converter, batchnorm, names[0], names[1], dynamic_axes or {}), scratch
+        )
+
+
+def to_onnx(
+    subject: Subject,
+    converter: Converter,
+    batchnorm: str | None = None,
+    input_names: Sequence[str] = (),
+    output_names: Sequence[str] = (),
+    dynamic_axes: DynamicAxes | None = None,
+) -> ir.Model:
+    axes = _numbered(dynamic_axes or {}, subject, input_names, output_names)
+    stand_in = converted(subject, converter, batchnorm)
+    program = capture_program(subject.module, subject.inputs, stand_in, axes, _as_the_file_takes)
+    older = converter.has_signed_activations and not converter.needs_opset_21
+    try:
+        with _quietly():
+            exported = torch.onnx.export(
+                program, opset_version=_OPSET_FOR_SIGNED if older else OPSET, verbose=False
+            )
+    except Exception as error:
+        raise _refusal(error, subject) from error
+    assert exported is not None
+    graph = exported.model.graph
+    if not older:
+        passes.unsign_beside_moves(graph)
+    doubles = [x.dtype == torch.float64 for x in tensors_in(subject.inputs)]
+    floats = [y.dtype == ir.DataType.FLOAT and any(doubles) for y in graph.outputs]
+    passes.keep_float64_ports(graph, doubles, floats)
+    _name(
+        graph, input_names or ["x"] * subject.is_one_layer, output_names, dynamic_axes or {}, axes
+    )
+    passes.tidy(exported.model, converter.layers)
+    if axes and subject.cut is not None:
+        _warn_of_size_tests(subject.cut)
+    return exported.model
+
+
+def save(model: ir.Model, path: Path, check: bool = True) -> None:
+    """Past protobuf's limit, the tensors go into a second file beside it."""
+    size = sum(
+        value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
+    )
+    ir.save(
+        model,
+        path,
+        format="protobuf",
+        external_data=f"{path.name}.data" if size > LARGEST_FILE else None,
+    )
+    try:
+        if check:
+            onnx.checker.check_model(path, full_check=size <= LARGEST_FILE)
+    except Exception as error:
+        raise ExtractionError(f"The exporter made a file that is not valid: {error}") from error
+
+
+def _as_the_file_takes(x: Tensor) -> Tensor:
+    return x.to("cpu", torch.float32 if x.dtype in WIDENED_TYPES else x.dtype, copy=True)
+
+
+def _numbered(
+    dynamic_axes: DynamicAxes, subject: Subject, inputs: Sequence[str], outputs: Sequence[str]
+) -> dict[int, dict[int, str]]:
+    """The inputs' axes. An input goes by the name that it is given, or by the source's."""
+    if len({*inputs, *outputs}) < len(inputs) + len(outputs):
+        raise ExtractionError("Each of input_names and output_names must differ from the others.")
+    if not isinstance(dynamic_axes, Mapping):
+        raise ExtractionError('dynamic_axes must be like {"image": {2: "height", 3: "width"}}.')
+    defaults = [f"inputs_{number}" for number in range(len(subject.inputs))]
+    known = {
+        name: n
+        for names in (["x"], defaults, subject.input_names, inputs)
+        for n, name in enumerate(names)
+    }
+    found = {}
+    for name, axes in dynamic_axes.items():
+        if name in outputs or (name in subject.output_names and name not in known):
+            continue
+        if known.get(name, len(defaults)) >= len(defaults):
             raise ExtractionError(
-                f"ONNX cannot express this module: {cause}\nExport a region without that call."
-            ) from error
-        onnx.save(model, scratch, format="protobuf")
+                f"dynamic_axes has no input or output {name!r}. {suggest(name, [*known, *outputs])}"
+            )
+        rank = subject.inputs[known[name]].dim()
+        if not all(isinstance(axis, int) and -rank <= axis < rank for axis in axes):
+            raise ExtractionError(f"{name!r} has {rank} axes, so dynamic_axes cannot free {axes}.")
+        found[known[name]] = {axis % rank: label for axis, label in _labels(name, axes).items()}
+    return found
 
 
-def _pack_four_bits(graph: ir.Graph) -> None:
-    """Torch has no 4-bit tensors to export, so they are narrowed here."""
-    for node in graph:
-        if int(node.metadata_props.get(BITS, 8)) <= 4:
-            for position in (0, 2):
-                wide: Any = node.inputs[position]
-                kind = ir.DataType.INT4 if wide.dtype == ir.DataType.INT8 else ir.DataType.UINT4
-                values = ir.tensor(wide.const_value.numpy().astype(kind.numpy()), kind)
-                narrow = ir.val(f"{node.outputs[0].name}.{position}", const_value=values)
-                graph.register_initializer(narrow)
-                node.replace_input_with(position, narrow)
+def _labels(name: str, axes: Mapping[int, str] | Sequence[int]) -> Mapping[int, str]:
+    if isinstance(axes, Mapping):
+        return axes
+    return {axis: f"{name}_dynamic_axes_{number}" for number, axis in enumerate(axes, 1)}
 
 
-def _name_batch_axis(graph: ir.Graph) -> None:
-    batch = next((x.shape[0] for x in graph.inputs if x.shape), None)
-    for value in (*graph.inputs, *(y for node in graph for y in node.outputs)):
-        if isinstance(batch, ir.SymbolicDim) and value.shape:
-            value.shape = ir.Shape(["batch" if size == batch else size for size in value.shape])
+def _name(
+    graph: ir.Graph,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    given: DynamicAxes,
+    axes: dict[int, dict[int, str]],
+) -> None:
+    for side, values, names in (
+        ("input", graph.inputs, inputs),
+        ("output", graph.outputs, outputs),
+    ):
+        if len(names) > len(values):
+            raise ExtractionError(
+                f"{side}_names has {len(names)} names, for {len(values)} {side}s."
+            )
+        passes.name_ports(values, names)
+    named: dict[ir.Value, Mapping[int, str]] = {
+        graph.inputs[n]: labels for n, labels in axes.items()
+    }
+    if graph.inputs:
+        named[graph.inputs[0]] = {0: "batch", **named.get(graph.inputs[0], {})}
+    named |= {
+        y: _labels(name, given[name]) for y in graph.outputs if (name := str(y.name)) in given
+    }
+    passes.name_axes(graph, named)
+
+
+def _warn_of_size_tests(cut: Cut) -> None:
+    """A test for equality fixes the size, and was refused."""
+    tests = [
+        guard
+        for guard in cut.guards
+        if guard.args[0].op in (operator.lt, operator.le, operator.gt, operator.ge)
+    ]
+    if places := sorted({guard.call or "the model" for guard in tests}):
+        warnings.warn(
+            f"The code of {quoted(places[:3])} compares sizes. At any size, the file does what it "
+            "did for the example.",
+            stacklevel=2,
+        )
+
+
+def _refusal(error: BaseException, subject: Subject) -> ExtractionError:
+    causes = [error]
+    while causes[-1].__cause__ is not None:
+        causes.append(causes[-1].__cause__)
+    cause = (str(causes[-1]).strip().splitlines() or [repr(error)])[0]
+    operators = re.findall(
+        r"(?:aten|prims|torchvision)[.:]+_*(\w+)", " ".join(map(str, causes[::-1]))
+    )
+    nodes = [
+        node for node in (subject.cut.nodes if subject.cut else ()) if node.depends is Depends.DATA
+    ]
+    guilty = (
+        n for name in operators for n in nodes if n.kind.startswith(name) or name.startswith(n.kind)
+    )
+    what = next(map(place_of, guilty), "this module")
+    return ExtractionError(
+        f"ONNX cannot express {what}: {cause}\nExport a region without that call."
+    )
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter reports on its own internals, which the caller can do nothing about."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
+    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

@@ -2,50 +2,63 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..graph.node import Node
 from ..modules.region import Region, cut_of
 from ..support.models import device_of
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import map_tensors
 
+Axes = Mapping[int, Mapping[int, str]]
+"""By the number of an input, the names of its axes that must be free."""
+
 
 @under(grad_mode(False), keep_rng)
 def capture_program(
-    module: nn.Module, inputs: tuple[Any, ...], stand_in: nn.Module | None = None
+    module: nn.Module,
+    inputs: tuple[Any, ...],
+    stand_in: nn.Module | None = None,
+    axes: Axes | None = None,
+    prepare: Callable[[Tensor], Tensor] = Tensor.clone,
 ) -> torch.export.ExportedProgram:
-    """With `stand_in`, that is exported instead: a form of the module that need not run."""
+    """With `stand_in`, that is exported instead, on inputs that `prepare` has made fit it."""
+    axes = axes or {}
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
     check_runs(module, inputs)
-    regions = [part for part in module.modules() if isinstance(part, Region)]
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
-    batched = [isinstance(x, Tensor) and x.dim() > 1 and x.shape[:1] == batch for x in inputs]
+    batched = [
+        n
+        for n, x in enumerate(inputs)
+        if isinstance(x, Tensor) and x.dim() > 1 and x.shape[:1] == batch
+    ]
+    free = {(n, axis): torch.export.Dim.DYNAMIC for n, named in axes.items() for axis in named}
+    regions = [cut_of(part, len(inputs)) for part in module.modules() if isinstance(part, Region)]
+    if not any(axis == 0 for _, axis in free):
+        larger = _grown(inputs, [(n, 0) for n in batched])
+        if not any(cut.tests_batch() for cut in regions) and _failure(module, larger) is None:
+            inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
+        elif batched:
+            message = f"The module only holds for a batch of {sum(batch)}, and is exported so."
+            warnings.warn(message, stacklevel=2)
     # Torch takes a size of 1 for a constant.
-    more = tuple(torch.cat([x, x[:1]]) if b else x for x, b in zip(inputs, batched, strict=True))
+    inputs = map_tensors(
+        _grown(inputs, [(n, a) for n, a in free if inputs[n].shape[a] == 1]), prepare
+    )
     shapes = torch.export.ShapesCollection()
-    if (
-        not any(cut_of(region).tests_batch() for region in regions)
-        and _failure(module, more) is None
-    ):
-        inputs = more
-        for x in (x for x, b in zip(inputs, batched, strict=True) if b):
-            shapes[x] = {0: torch.export.Dim.AUTO}
-    elif any(batched):
-        warnings.warn(
-            f"The module only holds for a batch of {sum(batch)}, and is exported so.", stacklevel=3
-        )
+    for number in {n for n, _ in free}:
+        shapes[inputs[number]] = {axis: dim for (n, axis), dim in free.items() if n == number}
     try:
         return torch.export.export(stand_in or module, inputs, dynamic_shapes=shapes, strict=False)
     except Exception as error:
-        raise ExtractionError(
-            f"torch.export cannot capture this module: {str(error).strip().splitlines()[0]}\n"
-            "Export a region without that call."
-        ) from error
+        raise _refusal(error, bool(axes)) from error
 
 
 def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -54,6 +67,33 @@ def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
             f"The module raised {type(error).__name__} on its example inputs: {error}\n"
             "Pass the tensors that enter it, not those of the whole model."
         ) from error
+
+
+def place_of(node: Node) -> str:
+    return f"{node.name!r}, a call of {node.kind} in {node.call or 'the model'!r}"
+
+
+def _refusal(error: Exception, has_axes: bool) -> ExtractionError:
+    lines = [line.strip(" -") for line in str(error).strip().splitlines()] or [repr(error)]
+    if has_axes and "Constraints violated" in lines[0]:
+        return ExtractionError(
+            "The model's code, or its graph, fixes a size that dynamic_axes frees: "
+            f"{lines[1].partition('. ')[0]}. Leave that axis out."
+        )
+    frames = (frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__))
+    nodes = [node for node in frames if isinstance(node, Node)]
+    what = place_of(nodes[0]) if nodes else "this module"
+    return ExtractionError(
+        f"torch.export cannot capture {what}: {lines[0]}\nExport a region without that call."
+    )
+
+
+def _grown(inputs: tuple[Any, ...], places: list[tuple[int, int]]) -> tuple[Any, ...]:
+    """One longer along each of these axes of these inputs."""
+    grown = list(inputs)
+    for number, axis in places:
+        grown[number] = torch.cat([grown[number], grown[number].narrow(axis, 0, 1)], axis)
+    return tuple(grown)
 
 
 @under(grad_mode(False), keep_rng)

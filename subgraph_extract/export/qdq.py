@@ -5,32 +5,106 @@ The rewritten modules are for the exporter alone: run eagerly, they return zeros
 
 from __future__ import annotations
 
+import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..graph.cut import Cut
+from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node
-from ..modules.block import Block, folded_gain, unfolded_grid
-from ..modules.region import Region, cut_of
+from ..graph.rewriter import Rewriter
+from ..modules.block import Block, folded
+from ..modules.region import Region
+from ..modules.snap import Snap
+from ..modules.whole import computed_constants, program_of_region, with_every_block
 from ..quantizers.find import constant_grid, site_at
-from ..quantizers.grid import Grid
+from ..quantizers.grid import Grid, is_same, on_device
+from ..support.models import clone
+from ..support.trees import map_leaves
+from .subject import Subject
+from .weights import Stored, block_weight, storage, stored_weight
 
 BITS = "subgraph_extract.bits"
+LAYER = "subgraph_extract.layer"
+LAYER_SCOPE = "numbered_layer_"
+WIDENED_TYPES = (torch.bfloat16, torch.float64)
+"""The runtimes have few kernels for these, so the file computes in float32."""
 
 
-def with_onnx_quantizers(module: nn.Module) -> nn.Module:
-    """Uses up `module`, so pass a copy."""
-    if unaccelerated := getattr(module, "unaccelerated", None):
-        module = unaccelerated()
-    if isinstance(module, Region):
-        return _region(module)
-    if isinstance(module, Block):
-        return _block(module)
-    for name, child in module.named_children():
-        setattr(module, name, with_onnx_quantizers(child))
-    return module.eval()
+@dataclass
+class Converter:
+    least_bits: int | None
+    """Of the weights' integer type. With `None` they are stored as floats."""
+    needs_opset_21: bool = False
+    has_signed_activations: bool = False
+    layers: list[str] = field(default_factory=list)
+    """The name of each converted layer, by the number in its module's name."""
+
+    def block(self, block: Block) -> nn.Module:
+        """It shares the block's tensors, unless their type has to change."""
+        block = copy.deepcopy(block).cpu() if not block.weight.is_cpu else block
+        stored = None if self.least_bits is None else block_weight(block, self.least_bits)
+        if block.weight.dtype in WIDENED_TYPES:
+            block = copy.deepcopy(block).float()
+        self.layers.append(block.layer.name)
+        weight = stored and self._weight(stored, block.weight.dtype)
+        return _Layer(block, weight, len(self.layers) - 1)
+
+    def activation(self, grid: Grid, rank: int, other_sign: bool = False) -> nn.Module:
+        module = _Activation(on_device(grid, torch.device("cpu")), rank, other_sign)
+        self.needs_opset_21 |= module.zero_point.dtype.itemsize > 1
+        self.has_signed_activations |= module.zero_point.dtype.is_signed
+        return module
+
+    def region(self, cut: Cut) -> Region:
+        _refuse_branches(cut)
+        rewriter, constants = Rewriter(cut), set(computed_constants(cut))
+        sites = {n: site for n in cut.nodes if n.depends is Depends.DATA and (site := site_at(n))}
+        grids = {
+            node: grid for node, site in sites.items() if site.source and (grid := site.grid())
+        }
+        other_sign: dict[Node, bool] = {}
+        for node in cut.nodes:
+            place = f"node_{node.index}"
+            if isinstance(node.op, Block):
+                rewriter.replace(node, self.block(node.op), rewriter[node.args[0]], place=place)
+            elif node in grids and (source := sites[node].source):
+                if source in grids and is_same(grids[source], grids[node]):
+                    rewriter.new[node], other_sign[node] = rewriter[source], other_sign[source]
+                    continue
+                # onnxruntime merges two pairs in a row into one, unless their types differ.
+                flips = source in grids and _is_signed(grids[source]) ^ other_sign[
+                    source
+                ] == _is_signed(grids[node])
+                other_sign[node] = flips
+                module = self.activation(grids[node], len(node.shape or ()), flips)
+                rewriter.replace(node, module, rewriter[source], place=place)
+            elif (
+                node in constants
+                and self.least_bits
+                and (grid := constant_grid(node))
+                and node.shape
+                and len(node.shape) > 1
+            ):
+                stored = stored_weight(on_device(grid, torch.device("cpu")), None, self.least_bits)
+                rewriter.replace(node, self._weight(stored, _narrowed(node.dtype)), place=place)
+            elif node in constants or node.op is None:
+                rewriter.freeze(node, _narrowed(evaluate(node)))
+            else:
+                _narrow_types(rewriter.copy(node))
+        result = rewriter.finish()
+        for node in result.inputs:
+            node.dtype = _narrowed(node.dtype)
+        return Region(result).cpu()
+
+    def _weight(self, stored: Stored, dtype: torch.dtype) -> _Weight:
+        weight = _Weight(stored, dtype, self.least_bits or 8)
+        self.needs_opset_21 |= weight.bits not in (8, 32) or stored.grid.group_size is not None
+        return weight
 
 
 class _Linear(nn.Module):
@@ -39,14 +113,15 @@ class _Linear(nn.Module):
     scale: Tensor
     zero_point: Tensor
 
-    def __init__(self, grid: Grid, dtype: torch.dtype) -> None:
+    def __init__(self, grid: Grid, dtype: torch.dtype, shift: int = 0) -> None:
         super().__init__()
         self.attributes: Any = {} if grid.axis is None else {"axis": grid.axis}
-        self.register_buffer("scale", grid.scale.float())
-        self.register_buffer("zero_point", grid.zero_point.to(dtype))
+        self.attributes |= {} if grid.group_size is None else {"block_size": grid.group_size}
+        self.register_buffer("scale", grid.scale.float().contiguous())
+        self.register_buffer("zero_point", (grid.zero_point + shift).to(dtype).contiguous())
 
-    def call(self, name: str, x: Tensor, dtype: torch.dtype, bits: int = 8) -> Tensor:
-        inputs, notes = (x, self.scale, self.zero_point), {BITS: str(bits)}
+    def call(self, name: str, x: Tensor, dtype: torch.dtype, notes: Any = None) -> Tensor:
+        inputs = x, self.scale, self.zero_point
         return torch.onnx.ops.symbolic(
             name, inputs, self.attributes, dtype=dtype, shape=x.shape, metadata_props=notes
         )
@@ -56,27 +131,36 @@ class _Weight(_Linear):
     integers: Tensor
     gain: Tensor | None
 
-    def __init__(self, grid: Grid, dtype: torch.dtype, gain: Tensor | None = None) -> None:
-        storage, self.bits = _storage(grid)
-        super().__init__(grid, storage)
-        self.dtype = dtype
-        self.register_buffer("integers", grid.integers().to(storage))
-        self.register_buffer("gain", None if gain is None else gain.float())
+    def __init__(self, stored: Stored, dtype: torch.dtype, least_bits: int) -> None:
+        grid, gain = stored
+        integer_type, self.bits = storage(grid, least_bits)
+        super().__init__(grid, integer_type)
+        self.dtype, self.groups = dtype, None
+        self.register_buffer("integers", grid.integers().to(integer_type).contiguous())
+        if gain is not None and grid.axis is not None and grid.group_size is not None:
+            grouped = gain.expand(self.integers.shape).unflatten(grid.axis, (-1, grid.group_size))
+            if (grouped == (first := grouped.narrow(grid.axis + 1, 0, 1))).all():
+                gain, self.groups = first.contiguous(), grouped.shape
+        self.register_buffer("gain", gain)
 
     def forward(self) -> Tensor:
-        weight = self.call("DequantizeLinear", self.integers, torch.float32, self.bits)
-        return (weight if self.gain is None else weight * self.gain).to(self.dtype)
+        weight = self.call("DequantizeLinear", self.integers, torch.float32, {BITS: str(self.bits)})
+        if self.gain is not None:
+            weight = (weight.reshape(self.groups or weight.shape) * self.gain).reshape(weight.shape)
+        return weight.to(self.dtype)
 
 
 class _Activation(_Linear):
     low: Tensor | None
     high: Tensor | None
 
-    def __init__(self, grid: Grid, rank: int) -> None:
-        storage, _ = _storage(grid)
-        super().__init__(grid, storage)
+    def __init__(self, grid: Grid, rank: int, other_sign: bool) -> None:
+        (dtype, bits), shift = storage(grid, 8), 0
+        if other_sign and bits == 8:
+            dtype, shift = (torch.uint8, 128) if dtype.is_signed else (torch.int8, -128)
+        super().__init__(grid, dtype, shift)
         # QuantizeLinear saturates at the ends of its type only.
-        narrow = grid.qmax - grid.qmin < torch.iinfo(storage).max - torch.iinfo(storage).min
+        narrow = grid.qmax - grid.qmin < 2**bits - 1
         scale, zero = grid.broadcast(grid.scale.new_empty([0] * rank))
         self.register_buffer("low", (grid.qmin - zero) * scale if narrow else None)
         self.register_buffer("high", (grid.qmax - zero) * scale if narrow else None)
@@ -87,15 +171,30 @@ class _Activation(_Linear):
         return self.call("DequantizeLinear", integers, torch.float32).to(x.dtype)
 
 
-class _QuantizedBlock(nn.Module):
-    def __init__(self, block: Block, weight: _Weight) -> None:
+class _Layer(nn.Module):
+    """Its call is made in a child that has its number for a name, which the exporter notes."""
+
+    def __init__(self, block: Block, weight: _Weight | None, number: int) -> None:
         super().__init__()
-        self.block, self.weight = block, weight
+        self.scope, self.bias = f"{LAYER_SCOPE}{number}", block.bias
+        self.weight: Any = block.weight if weight is None else weight
+        self.pad = block.pad or nn.Identity()
+        self.steps = nn.Sequential(*filter(None, [block.affine, block.batchnorm]))
+        is_gemm = block.layer.kind == "linear" and weight is not None
+        self.add_module(self.scope, _Call(_gemm if is_gemm else block.op))
 
     def forward(self, x: Tensor) -> Tensor:
-        block = self.block
-        call = _gemm if block.layer.kind == "linear" else block.op
-        return block.after_layer(call(block.before_layer(x), self.weight(), block.bias))
+        weight = self.weight() if isinstance(self.weight, _Weight) else self.weight
+        return self.steps(getattr(self, self.scope)(self.pad(x), weight, self.bias))
+
+
+class _Call(nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self.function(x, weight, bias)
 
 
 def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -103,61 +202,55 @@ def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     if x.dim() == 2:
         return nn.functional.linear(x, weight, bias)
-    return nn.functional.linear(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    rows = nn.functional.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+    return rows.view(*x.shape[:-1], len(weight))
 
 
-def _block(block: Block) -> nn.Module:
-    block.pad = block.pad and with_onnx_quantizers(block.pad)
-    grid, gain = block.grid, None
-    if (
-        grid is None and block.folded_gain is not None
-    ):  # One scale per channel cannot hold the gain.
-        grid, gain = (
-            unfolded_grid(block),
-            folded_gain(block),
-        )
-    return _QuantizedBlock(block, _Weight(grid, block.weight.dtype, gain)) if grid else block
+def _is_signed(grid: Grid) -> bool:
+    return storage(grid, 8)[0].is_signed
 
 
-def _region(region: Region) -> Region:
-    cut = cut_of(region)
-    changes: dict[Node, tuple[nn.Module, tuple[Node, ...]]] = {}
-    for node in cut.nodes:
-        if node.kind == "guard" and node.depends is Depends.DATA:
+def _refuse_branches(cut: Cut) -> None:
+    for node in cut.guards:
+        if node.depends is Depends.DATA:
             raise ExtractionError(
-                f"{node.name!r} checks a branch on a tensor's value, which the file could not. "
-                "Export a region inside one branch."
+                f"The code of {node.call or 'the model'!r} branches on the value of "
+                f"{node.args[0].name!r}, which a file could not follow. Export a region that ends "
+                "before it, or lies inside one branch."
             )
-        if isinstance(node.op, Block):
-            node.op = _block(node.op)
-        elif node.depends is Depends.DATA and (site := site_at(node)) and (grid := site.grid()):
-            if source := site.source:
-                changes[node] = _Activation(grid, len(node.shape or ())), (source,)
-        elif node.depends is Depends.DATA:
-            for source in node.inputs:
-                if not source.depends and source.shape and (grid := constant_grid(source)):
-                    changes[source] = _Weight(grid, source.dtype or torch.float32), ()
-            if node.kind == "linear" and node.kwargs["weight"] in changes:
-                node.op = _gemm
-    for node, (module, inputs) in changes.items():
-        node.kind, node.op, node.call = "module", module, f"quantizer_{node.index}"
-        node.args, node.kwargs, node.inputs, node.names_device = inputs, {}, inputs, False
-    return Region(cut)
 
 
-def _storage(grid: Grid) -> tuple[torch.dtype, int]:
-    """The type in which torch exports the integers, and the bits that they need of it."""
-    low, high = (
-        min(grid.qmin, int(grid.zero_point.min())),
-        max(grid.qmax, int(grid.zero_point.max())),
-    )
-    for bits, signed, unsigned in (
-        (4, torch.int8, torch.uint8),
-        (8, torch.int8, torch.uint8),
-        (16, torch.int16, torch.uint16),
-    ):
-        if low >= 0 and high < 2**bits:
-            return unsigned, bits
-        if -(2 ** (bits - 1)) <= low and high < 2 ** (bits - 1):
-            return signed, bits
-    return torch.int32, 32
+def _narrowed(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", _narrowed(value.dtype))
+    return torch.float32 if isinstance(value, torch.dtype) and value in WIDENED_TYPES else value
+
+
+def _narrow_types(node: Node) -> None:
+    node.args, node.kwargs = map_leaves((node.args, node.kwargs), _narrowed)
+    if node.kind in ("double", "bfloat16"):
+        node.op = Tensor.float
+
+
+def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> nn.Module:
+    if subject.cut is not None:
+        return converter.region(subject.cut)
+    return _converted(clone(subject.module).cpu(), converter, batchnorm)
+
+
+def _converted(module: nn.Module, converter: Converter, batchnorm: str | None) -> nn.Module:
+    """Blocks and regions, alone or inside a module of the user's. It uses `module` up."""
+    if unaccelerated := getattr(module, "unaccelerated", None):
+        module = unaccelerated()
+    if isinstance(module, Snap):
+        return converter.activation(module.grid, 0)
+    if isinstance(module, Region):
+        program, cut = program_of_region(module, len(module.input_names))
+        return converter.region(with_every_block(program, cut, batchnorm or "frozen"))
+    if isinstance(module, Block):
+        if batchnorm == "omitted":
+            module.batchnorm = None
+        return converter.block(folded(module) if batchnorm == "folded" else module)
+    for name, child in module.named_children():
+        setattr(module, name, _converted(child, converter, batchnorm))
+    return module

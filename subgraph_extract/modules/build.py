@@ -22,7 +22,7 @@ from .region import Region
 BATCHNORM_MODES = ("frozen", "folded", "omitted")
 
 
-def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
+def build_block(match: Match, batchnorm: str, consume: bool = False, padded: bool = True) -> Block:
     """With `consume`, the block takes a computed weight from the tape instead of copying it."""
     layer, given = match.layer, evaluate(match.node.kwargs)
     weight, bias = given.pop("weight"), _copy(given.pop("bias"))
@@ -32,12 +32,17 @@ def build_block(match: Match, batchnorm: str, consume: bool = False) -> Block:
     else:
         weight = _copy(weight)
         weight = weight.contiguous() if weight.dim() == 2 else weight  # It may be a transpose.
-    block = Block(layer, _plain(weight), bias, given, padding_of(match))
+    block = Block(layer, _plain(weight), bias, given, padding_of(match) if padded else None)
     block.affine = _affine(match.steps, match.op, weight)
     if match.norm and batchnorm != "omitted":
         block.batchnorm, block.holds_norm = _norm(match, weight), True
     block.foldable, block.source_inputs = not match.unfoldable, match.tape.example
     return (folded(block) if batchnorm == "folded" else block).eval()
+
+
+def bare_block(match: Match, batchnorm: str) -> Block:
+    """For a region, which keeps the layer's padding and guards as nodes of its own."""
+    return build_block(dataclasses.replace(match, pads=[]), batchnorm, padded=False)
 
 
 def build_region(cuts: list[Cut], matches: Collection[Match], batchnorm: str) -> Region:
@@ -54,15 +59,14 @@ def _with_blocks(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Cut:
         if match.norm and last.index in nodes and match.node.index in nodes:
             if batchnorm == "omitted":
                 nodes[last.index] = _replaced(last, "clone", Tensor.clone, match.output("omitted"))
-            elif _can_fold(match):
-                block = build_block(dataclasses.replace(match, pads=[]), batchnorm)
-                block.pad = None
+            elif can_fold(match):
+                block = bare_block(match, batchnorm)
                 nodes[last.index] = _replaced(last, "module", block, match.node.args[0])
                 nodes[last.index].call = match.name
     return dataclasses.replace(cut, nodes=list(nodes.values()))
 
 
-def _can_fold(match: Match) -> bool:
+def can_fold(match: Match) -> bool:
     """The block runs where the batch norm did, so nothing may write in between."""
     between = match.tape.nodes[match.node.index : match.output().index + 1]
     bases = {match.node.args[0].base, *(node.base for node in (match.node, *match.chain))}

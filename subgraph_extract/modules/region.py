@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -47,8 +47,8 @@ class Region(Versioned, nn.Module):
     def output_names(self) -> list[str]:
         return list(self._cuts[-1].output_names)
 
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._bind(args, kwargs)
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        inputs = tuple(self._bind(inputs, named))
         choice = 0 if len(inputs) == len(self._cuts[0].inputs) else -1
         cut, interpreter = self._cuts[choice], self._interpreters[choice]
         _check_shapes(cut, inputs)
@@ -226,7 +226,7 @@ def _is_flag(value: Any) -> bool:
     return isinstance(value, bool | int | float | str)
 
 
-def _check_shapes(cut: Cut, inputs: list[Tensor]) -> None:
+def _check_shapes(cut: Cut, inputs: Sequence[Tensor]) -> None:
     for node, x in zip(cut.inputs, inputs, strict=True):
         sizes = cut.sizes.get(node, {})
         ranked = (cut.ranked or sizes) and node.shape is not None

@@ -1,4 +1,4 @@
-"""Picks the fastest way to run a block that agrees with it."""
+"""Picks the fastest way to run a block, a region or a model that agrees with it."""
 
 from __future__ import annotations
 
@@ -6,112 +6,195 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from ..errors import ExtractionError
+from ..analysis.spread import Allowance
+from ..errors import ExtractionError, GuardError
 from ..export.program import check_runs
+from ..export.subject import Subject
 from ..modules.block import Block, folded
-from ..report import Report
+from ..modules.region import Region, bound_inputs
+from ..modules.snap import OnItsGrid
+from ..modules.whole import program_of_region
 from ..support.inputs import as_arguments
-from ..support.models import clone, device_of, set_eval
-from ..support.state import keep_rng, measuring, under
-from ..support.tolerances import relative_error, tolerance
-from ..support.trees import leaves
+from ..support.models import as_module, clone, device_of, set_eval
+from ..support.state import grad_mode, keep_rng, measuring, no_autocast, under
+from ..support.trees import map_tensors, tensors_in
 from . import kernels
-from .timing import race
+from .choose import SATURATION, Outcome, best_of, block_objection
+from .dispatch import Dispatcher, subject_for
+from .engines import Recipe
 
-INT8_TOLERANCE = 1e-3
-_MARGIN = 0.95  # A candidate must beat the block by more than the clock's noise.
-Maker = Callable[[], nn.Module]
+_RUNTIMES = ["onnxruntime", "openvino"]
 
 
-@under(keep_rng)
+@under(grad_mode(False), keep_rng, no_autocast)
 def accelerate(
-    block: nn.Module, example_inputs: Any, *, int8: bool = False, compile: bool = False
+    block: nn.Module,
+    example_inputs: Any,
+    *,
+    int8: bool = False,
+    compile: bool = False,
+    runtimes: bool = False,
 ) -> nn.Module:
     """A new module. Its `backend` names the winner, and its `acceleration_report` lists them all.
 
-    `int8` lets integer kernels compete. They round the input to `layer.input_grid`, and so agree
-    with the block on inputs that are on it. `compile` lets `torch.compile` compete.
+    `runtimes` lets onnxruntime and OpenVINO compete, and `compile` Inductor. In a region or a
+    model, integer kernels always do. For a block they need `int8`, because they round its input
+    to `layer.input_grid`.
     """
-    if not isinstance(block, nn.Module):
-        raise ExtractionError(f"Expected a block or a region, not a {type(block).__name__}.")
+    module = clone(as_module(block))
+    set_eval(list(module.requires_grad_(False).modules()))
     args, kwargs = as_arguments(example_inputs)
-    inputs = (*args, *kwargs.values())
-    device = device_of(block) or inputs[0].device
-    inputs = tuple(x.detach().to(device, copy=True) for x in inputs)
-    block = clone(block)
-    set_eval(list(block.modules()))
-    check_runs(block, inputs)
-    modules, notes = {}, {}
-    with torch.no_grad(), torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
-        for name, make in _candidates(block, inputs[0], int8, compile).items():
-            try:
-                module = make()
-                notes[name] = "" if name == "block" else _disagreement(name, module, block, inputs)
-            except Exception as error:  # This build of torch, or this processor, lacks it.
-                notes[name] = f"skipped: {(str(error) or repr(error)).splitlines()[0]}"
-            if not notes[name]:
-                modules[name] = module
-        timings = race({n: functools.partial(m, *inputs) for n, m in modules.items()}, device)
-    best = min(timings, key=lambda name: timings[name].median / (1 if name == "block" else _MARGIN))
-    rows = [
-        {"name": name, "ms": timings[name].median * 1e3 if name in timings else None, "note": note}
-        for name, note in notes.items()
-    ]
-    vars(modules[best]).update(backend=best, acceleration_report=Report(rows, backend=best))
-    return modules[best].eval()
-
-
-def _candidates(module: nn.Module, x: Tensor, int8: bool, compile: bool) -> dict[str, Maker]:
-    def fresh() -> Any:
-        twin = copy.deepcopy(module).requires_grad_(False)
-        return folded(twin) if isinstance(twin, Block) else twin
-
-    def kernel(kind: type[kernels.Kernel]) -> Maker:
-        return lambda: kind(fresh(), x)
-
-    makers: dict[str, Maker] = {"block": lambda: copy.deepcopy(module).requires_grad_(False)}
-    if isinstance(module, Block):
-        makers["folded"] = fresh
-        if module.weight.dim() > 3:
-            makers["channels_last"] = kernel(kernels.ChannelsLast)
-        if module.weight.dim() > 2 and module.weight[0, 0].numel() == 1:
-            makers["matmul"] = kernel(kernels.Pointwise)
-        if x.is_cpu:
-            makers["prepacked"] = kernel(kernels.Prepacked)
-        if x.is_cpu and int8:
-            makers["int8"] = kernel(kernels.Int8)
-        if x.is_cuda:
-            makers["cuda_graph"] = kernel(kernels.CudaGraph)
-    if compile:
-        makers["compiled"] = lambda: _compiled(fresh())
-    return makers
-
-
-def _compiled(module: nn.Module) -> nn.Module:
-    module.compile()
-    return module
-
-
-@measuring
-def _disagreement(name: str, candidate: nn.Module, block: Any, inputs: tuple[Tensor, ...]) -> str:
-    """On the example, and on noise: an example of zeros would hide any wrong weight."""
-    generator = torch.Generator().manual_seed(0)
-    trials = [inputs]
-    if isinstance(block, Block):
-        noise = torch.randn(inputs[0].shape, generator=generator).to(inputs[0])
-        if name == "int8" and (grid := block.layer.input_grid):  # Large integers can saturate.
-            noise *= grid.scale.max() * 2**grid.bits
-            trials = [(grid.snap(x),) for x in (inputs[0], noise)]
+    device = device_of(module) or tensors_in((args, kwargs))[0].device
+    args, kwargs = map_tensors((args, kwargs), lambda x: x.detach().to(device, copy=True))
+    others = _RUNTIMES * (runtimes and device.type == "cpu") + ["compiled"] * compile
+    with warnings.catch_warnings(action="ignore"):
+        if isinstance(module, Block):
+            outcome = _race_block(module, (*args, *kwargs.values()), int8, others)
         else:
-            trials.append((noise,))
-    for trial in trials:
-        for actual, expected in zip(leaves(candidate(*trial)), leaves(block(*trial)), strict=True):
-            limit = INT8_TOLERANCE if name == "int8" else tolerance(expected.dtype)
-            if (error := relative_error(actual, expected)) > limit:
-                return f"dropped: it differs from the block by {error:.1e}"
-    return ""
+            outcome = _ModelRace(module, args, kwargs).run(others, device)
+    vars(outcome.winner).update(backend=outcome.name, acceleration_report=outcome.report)
+    return outcome.winner
+
+
+def _race_block(block: Block, inputs: tuple[Tensor, ...], int8: bool, others: list[str]) -> Outcome:
+    check_runs(block, inputs)
+    (x,) = inputs
+
+    def compiled() -> nn.Module:
+        module = folded(copy.deepcopy(block))
+        module.compile()
+        return module
+
+    def in_runtime(name: str, on_grid: bool) -> nn.Module:
+        module: Any = OnItsGrid(copy.deepcopy(block)) if on_grid else copy.deepcopy(block)
+        if on_grid not in subjects:
+            subjects[on_grid] = subject_for(module, x)
+        recipe = Recipe(name)
+        Dispatcher(module, recipe, x, x, recipe.build(subjects[on_grid])).install()
+        return module.eval()
+
+    subjects: dict[bool, Subject] = {}
+    makers: dict[str, Callable[[], Any]] = {"block": lambda: block}
+    for name in kernels.suited(block, x):
+        if int8 or name != "int8":
+            makers[name] = functools.partial(kernels.made, name, block, x)
+    for name in others:
+        makers[name] = (
+            compiled if name == "compiled" else functools.partial(in_runtime, name, False)
+        )
+        if int8 and name != "compiled" and block.layer.input_grid:
+            makers[f"{name}, int8"] = functools.partial(in_runtime, name, True)
+    return best_of(makers, functools.partial(block_objection, block, x), lambda m: m(x), x.device)
+
+
+class _ModelRace:
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.module = _Holder(module).eval() if isinstance(module, fx.GraphModule) else module
+        self.args, self.kwargs, self.example = args, kwargs, kwargs or args
+        self.recipes: dict[str, Recipe] = {}
+
+    def run(self, others: list[str], device: torch.device) -> Outcome:
+        try:
+            self.result = self._source(self.args, self.kwargs)
+        except Exception as error:
+            raise ExtractionError(
+                f"The module raised {type(error).__name__} on its example inputs: {error}\n"
+                "Pass the tensors that enter it, not those of the whole model."
+            ) from error
+        names = ["folded", "kernels", *["cuda_graph"] * (device.type == "cuda"), *others]
+        makers = {name: functools.partial(self._build, name) for name in names}
+        outcome = best_of(
+            {"block": lambda: None, **makers}, self._objection, self._work, device, 3.0
+        )
+        if saturating := "kernels" in self.recipes and self.recipes["kernels"].notes:
+            note = (
+                f"{len(saturating)} layers, such as {saturating[0]!r}, run in float: {SATURATION}"
+            )
+            outcome.report["kernels"]["note"] = outcome.report["kernels"]["note"] or note
+        if outcome.winner is not None:
+            recipe = self.recipes[outcome.name]
+            Dispatcher(self.module, recipe, self.example, self.result, outcome.winner).install()
+        return outcome._replace(winner=self.module)
+
+    @functools.cached_property
+    def _subject(self) -> Subject:
+        return subject_for(self.module, self.example)
+
+    @functools.cached_property
+    def _trials(self) -> list[tuple[list[Tensor], list[Tensor], Allowance]]:
+        """The example, and noise like it: an example of zeros would hide any wrong weight."""
+        generator, found = torch.Generator().manual_seed(0), []
+
+        def noise(x: Tensor) -> Tensor:
+            if not x.is_floating_point() or not x.isfinite().all():
+                return x
+            return x + (
+                torch.randn(x.shape, generator=generator)
+                * (float(x.float().std(correction=0)) or 1.0)
+                / 2
+            ).to(x)
+
+        region = self._subject.module
+        assert isinstance(region, Region)
+        program, _ = program_of_region(region, len(self._subject.inputs))
+        for args, kwargs in [
+            (self.args, self.kwargs),
+            map_tensors((self.args, self.kwargs), noise),
+        ]:
+            inputs = tensors_in(bound_inputs(self.module, args, kwargs))
+            found.append(
+                (inputs, tensors_in(self._source(args, kwargs)), Allowance(program, inputs))
+            )
+        return found
+
+    def _build(self, name: str) -> Any:
+        self.recipes[name] = Recipe(name)
+        return self.recipes[name].build(self._subject)
+
+    def _source(self, args: Any, kwargs: Any) -> Any:
+        args, kwargs = map_tensors((args, kwargs), Tensor.clone)
+        return self.module(*args, **kwargs)
+
+    def _work(self, engine: Any) -> Any:
+        return (
+            self._source(self.args, self.kwargs)
+            if engine is None
+            else engine(*self._subject.inputs)
+        )
+
+    @measuring
+    def _objection(self, name: str, engine: Any) -> str:
+        for number, (inputs, expected, allowance) in enumerate(self._trials):
+            try:
+                error = allowance.excess(tensors_in(engine(*inputs)), expected)
+            except GuardError:
+                if not number:
+                    raise
+                continue  # The noise takes another branch.
+            if error is not None:
+                blame = name in _RUNTIMES and allowance.rounds and self.recipes["kernels"].notes
+                return (
+                    f"dropped: it differs from the source by {error:.1e}"
+                    + f": {SATURATION}" * bool(blame)
+                )
+        return ""
+
+
+class _Holder(nn.Module):
+    """A GraphModule copies and pickles itself in a way that would lose its engine."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.graph(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        return self

@@ -1,7 +1,8 @@
-"""Ways to run a folded block. All of the library's calls into oneDNN are in this file."""
+"""Ways to run a folded block. All calls of oneDNN's float kernels are in this file."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError
 from ..graph import ops
-from ..modules.block import Block
+from ..modules.block import Block, folded
 from ..released import Versioned
+from .cuda_graph import CapturedGraph
+from .integers import ByteGrid, IntegerLayer, geometry_of
 from .watch import Watch
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -106,11 +109,13 @@ class Prepacked(_Prepared):
             packed = dnn._reorder_linear_weight(weight, max(1, torch.Size(shape[:-1]).numel()))
         elif block.op.transposed:
             op = dnn._convolution_transpose_pointwise
-            geometry = _geometry(block, "padding output_padding stride dilation groups")
+            geometry = geometry_of(
+                block, ["padding", "output_padding", "stride", "dilation", "groups"]
+            )
             packed = dnn._reorder_convolution_transpose_weight(weight, *geometry, shape)
         else:
             op = dnn._convolution_pointwise
-            geometry = _geometry(block, "padding stride dilation groups")
+            geometry = geometry_of(block, ["padding", "stride", "dilation", "groups"])
             packed = dnn._reorder_convolution_weight(weight, *geometry, shape)
         op, arguments = op.default, (packed, _copy(block.bias), *geometry, *_NO_ACTIVATION)
         return lambda x: op(channels_last(x) if geometry else x, *arguments)
@@ -120,26 +125,10 @@ class Int8(_Prepared):
     """Puts the input on its grid, and multiplies integers. The result is float32."""
 
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
-        dnn: Any = torch.ops.onednn
-        grid, inputs = block.grid, block.layer.input_grid
-        if grid is None or inputs is None or block.op.transposed:
-            raise ExtractionError("int8 needs a convolution or linear layer with both grids.")
-        integers = grid.integers()
-        steps = integers - grid.broadcast(integers)[1]
-        if inputs.bits > 8 or inputs.axis is not None or grid.axis or (steps != steps.char()).any():
-            raise ExtractionError("int8 needs bytes, with one scale in all or per output channel.")
-        scale, zero = float(inputs.scale), int(inputs.zero_point) - inputs.qmin
-        scales, shape = grid.scale.float().expand(len(steps)).contiguous(), self.example_shape
-        if block.layer.kind == "linear":
-            op, geometry = dnn.qlinear_pointwise, []
-            packed = dnn.qlinear_prepack(steps.char(), shape)
-        else:
-            op, geometry = dnn.qconv_pointwise, _geometry(block, "stride padding dilation groups")
-            packed = dnn.qconv_prepack(steps.char(), scales, scale, zero, *geometry, shape)
-        weight = packed, scales, torch.zeros(len(steps), dtype=torch.int64), _copy(block.bias)
-        arguments = scale, zero, *weight, *geometry, 1.0, 0, torch.float32, *_NO_ACTIVATION
-        op, top = op.default, inputs.qmax - inputs.qmin
-        return lambda x: op(_to_bytes(x, scale, zero, top), *arguments)
+        if (grid := ByteGrid.of(block.layer.input_grid)) is None:
+            raise ExtractionError("int8 needs an input of at most 8 bits, with one scale.")
+        layer = IntegerLayer(block, self.example_shape, grid)
+        return lambda x: layer(grid.to_bytes(x))
 
 
 class CudaGraph(_Prepared):
@@ -150,48 +139,40 @@ class CudaGraph(_Prepared):
         block.weight.data = channels_last(block.weight.data)
 
     def suits(self, x: Tensor) -> bool:
-        fits = x.is_cuda and x.shape == self.example_shape
-        return fits and not (
-            torch.is_autocast_enabled() or torch.cuda.is_current_stream_capturing()
-        )
+        return x.is_cuda and x.shape == self.example_shape and not torch.is_autocast_enabled()
 
-    @torch.inference_mode(False)
     def prepare(self, block: Block, x: Tensor) -> Callable[[Tensor], Tensor]:
-        with torch.cuda.device(x.device), torch.no_grad():
-            entry, graph, side = (
-                channels_last(x).clone(),
-                torch.cuda.CUDAGraph(),
-                torch.cuda.Stream(),
-            )
-            weight, bias = _copy(block.weight), _copy(block.bias)
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):  # cuDNN chooses its algorithm, which cannot be recorded.
-                block.op(entry, weight, bias)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph, stream=side):
-                result = block.op(entry, weight, bias)
+        op, weight, bias = block.op, _copy(block.weight), _copy(block.bias)
+        return CapturedGraph(lambda x: op(channels_last(x), weight, bias))
 
-        def replay(x: Tensor, kept_alive: Any = (weight, bias)) -> Tensor:
-            entry.copy_(x)
-            graph.replay()
-            return result.clone()
 
-        return replay
+KERNELS: dict[str, type[Kernel]] = {
+    "channels_last": ChannelsLast,
+    "matmul": Pointwise,
+    "prepacked": Prepacked,
+    "int8": Int8,
+    "cuda_graph": CudaGraph,
+}
+
+
+def suited(block: Block, x: Tensor) -> list[str]:
+    """The names of the ways to run a block that are worth a try."""
+    conditions = {
+        "folded": True,
+        "channels_last": block.weight.dim() > 3,
+        "matmul": block.weight.dim() > 2 and block.op.taps == 1,
+        "prepacked": x.is_cpu,
+        "int8": x.is_cpu,
+        "cuda_graph": x.is_cuda,
+    }
+    return [name for name, holds in conditions.items() if holds]
+
+
+def made(name: str, block: Block, example: Tensor) -> nn.Module:
+    """From a copy of the block."""
+    twin = folded(copy.deepcopy(block))
+    return (twin if name == "folded" else KERNELS[name](twin, example)).eval()
 
 
 def _copy(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().clone()
-
-
-def _geometry(block: Block, names: str) -> list[Any]:
-    if isinstance(block.geometry["padding"], str):
-        raise ExtractionError("oneDNN takes no padding by name.")
-    return [block.geometry[name] for name in names.split()]
-
-
-def _to_bytes(x: Tensor, scale: float, zero: int, top: int) -> Tensor:
-    """One pass over the input. `int_repr()` would make a second."""
-    quantized = torch.quantize_per_tensor(x, scale, zero, torch.quint8)
-    integers = x.new_empty(0, dtype=torch.uint8)
-    integers.set_(quantized.untyped_storage(), 0, x.shape, quantized.stride())
-    return integers if top == 255 else integers.clamp_(max=top)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..frontends.subclasses import is_wrapper
 
 _C: Any = torch._C
 
@@ -19,18 +22,21 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Tensor | None]) -> None:
         self._tensors = list(tensors)
-        self._clones = [None if x is None else _lazy_clone(x) for x in self._tensors]
+        self._parts = [part for x in self._tensors if x is not None for part in _parts(x)]
+        self._clones = list(map(_lazy_clone, self._parts))
+        self._addresses = list(map(_C._data_address, self._parts))
 
     def is_unchanged(self, tensors: Iterable[Tensor | None]) -> bool:
         now = list(tensors)
-        if len(now) != len(self._tensors):
-            return False
-        for tensor, old, clone in zip(now, self._tensors, self._clones, strict=True):
-            if tensor is not old:
-                return False
-            if clone is not None and _C._data_address(tensor) != _C._data_address(clone):
-                return False
-        return True
+        same = len(now) == len(self._tensors) and all(map(operator.is_, now, self._tensors))
+        return same and list(map(_C._data_address, self._parts)) == self._addresses
+
+
+def _parts(tensor: Any) -> list[Tensor]:
+    """A tensor subclass keeps its values in other tensors."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    return [part for key in tensor.__tensor_flatten__()[0] for part in _parts(getattr(tensor, key))]
 
 
 def _lazy_clone(tensor: Tensor) -> Tensor:

@@ -155,6 +155,12 @@ def full_precision(undo: Undo) -> None:
             assign(undo, switch, "fp32_precision", "ieee")
 
 
+@_Shared
+def as_if_exporting(undo: Undo) -> None:
+    """Libraries ask this before they branch on a tensor's value."""
+    assign(undo, torch.compiler, "_is_compiling_flag", True)
+
+
 def _matmul_precision() -> str:
     try:
         return torch.get_float32_matmul_precision()

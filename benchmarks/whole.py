@@ -1,0 +1,87 @@
+"""How fast `accelerate` makes whole models, beside the source and the runtimes called directly."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import subgraph_extract as se
+from examples.models import encoder_decoder
+from subgraph_extract.analysis.sqnr import SQNRMeter
+from subgraph_extract.export.runtimes import RUNTIMES
+from subgraph_extract.speed.timing import race
+
+from . import common, models
+
+RUNS = ["resnet50:1", "resnet50:16", "mobilenetv3_small_100:1", "vit_tiny_patch16_224:1"]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--compile", action="store_true", help="let Inductor compete too")
+    parser.add_argument("--images", type=Path, help="as for calibration; by default, noise")
+    args = parser.parse_args(argv)
+    reports = {}
+    for run in ["decoder:1"] if args.quick else args.runs:
+        name, batch = run.split(":")
+        if name in ("decoder", "resnet50"):
+            model = encoder_decoder(4) if args.quick else models.pretrained(name)
+        else:
+            model = models.architecture(f"timm:{name}")[0]
+        size = 16 if args.quick else 224
+        x = torch.randn(16, 3, size, size)
+        if args.images:
+            x = torch.cat(common.images(args, "calibration", 16, size)[0]).cpu()
+        sources = {"float": model}
+        if common.installed("nncf"):
+            sources["int8"] = models.seven_bit(model, x, transformer="vit" in name)
+        for kind, source in sources.items():
+            title = f"{name}, {kind}, batch {batch}"
+            reports[title] = measure(source.to(args.device), x[: int(batch)].to(args.device), args)
+            print(f"{title}\n{reports[title]}", file=sys.stderr)
+    common.publish("whole", reports, args)
+
+
+@torch.no_grad()
+def measure(source: nn.Module, x: Tensor, args: argparse.Namespace) -> se.Report:
+    calls: dict[str, Any] = {"source": source, "accelerate": se.accelerate(source, x)}
+    if args.compile:
+        calls["accelerate, compile"] = se.accelerate(source, x, compile=True)
+    if x.is_cpu and all(map(common.installed, RUNTIMES)):
+        calls["accelerate, runtimes"] = se.accelerate(source, x, runtimes=True)
+        with tempfile.TemporaryDirectory() as folder:
+            se.export_onnx(source, x, path := Path(folder, "model.onnx"))
+            for name, kind in RUNTIMES.items():
+                session = kind(path, torch.get_num_threads(), [x.shape])
+                calls[f"{name}, directly"] = lambda x, session=session: session.run([x])[0]
+    works = {name: functools.partial(call, x) for name, call in calls.items()}
+    timings, truth = race(works, x.device, 2 if args.quick else 31, patience=12), source(x)
+    return se.Report(
+        {
+            "name": name,
+            "backend": getattr(calls[name], "backend", None),
+            "ms": timing.median * 1e3,
+            "spread_ms": timing.spread * 1e3,
+            "speedup": timings["source"].median / timing.median,
+            "sqnr": sqnr(works[name](), truth),
+        }
+        for name, timing in timings.items()
+    )
+
+
+def sqnr(actual: Tensor, expected: Tensor) -> float:
+    meter = SQNRMeter()
+    meter.add(actual, expected)
+    return meter.sqnr
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""What is exported: a model, a region or a block, as a module that takes tensors in order."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import ExtractionError
+from ..extraction import program_of, source_of
+from ..graph.cut import Cut
+from ..graph.node import Depends
+from ..matching.program import Program
+from ..matching.selection import select
+from ..modules.block import Block
+from ..modules.region import Region, bound_inputs
+from ..modules.whole import program_of_region, with_every_block
+from ..support.data import inputs_for
+from ..support.inputs import as_arguments
+from ..support.models import clone, set_eval
+from ..support.state import as_if_exporting, under
+from ..support.tolerances import is_close
+from ..support.trees import tensors_in
+
+
+@dataclass
+class Subject:
+    module: nn.Module
+    """It runs, and is ours to run."""
+    inputs: tuple[Any, ...]
+    input_names: list[str]
+    output_names: list[str]
+    """The source's own, where it has them."""
+    cut: Cut | None = None
+    """For a model or a region."""
+    is_one_layer: bool = False
+    cache: dict[str, Any] = field(default_factory=dict)
+    """For what is made from it more than once."""
+
+
+def subject_of(
+    model: Any, example_inputs: Any, batchnorm: str | None, as_model: bool = False
+) -> Subject:
+    """By default a whole model's batch norms are folded, and any others stay as they are.
+
+    A module that holds blocks or regions keeps them, unless it is read `as_model`.
+    """
+    args, kwargs = as_arguments(example_inputs)
+    module = source_of(model)
+    if isinstance(module, Region):
+        inputs = bound_inputs(module, args, kwargs)
+        cut = with_every_block(*program_of_region(module, len(inputs)), batchnorm or "frozen")
+        return Subject(Region(cut), inputs, cut.input_names, cut.output_names, cut)
+    if not as_model and any(isinstance(part, Block | Region) for part in module.modules()):
+        set_eval(list((module := clone(module)).modules()))
+        return Subject(module, bound_inputs(module, args, kwargs), list(kwargs), [])
+    inputs = tuple(inputs_for(module, example_inputs))
+    program = _without_branches(model, example_inputs, inputs)
+    whole = select(program, [""], [""])
+    cut = with_every_block(program, whole.cuts()[0], batchnorm or "folded")
+    return Subject(
+        Region(cut), inputs, cut.input_names, cut.output_names, cut, bool(whole.single_layer())
+    )
+
+
+def _without_branches(model: Any, example_inputs: Any, inputs: tuple[Tensor, ...]) -> Program:
+    """Code that skips work by looking at values, as for a mask of ones, may not on export."""
+
+    def branches(program: Program) -> bool:
+        return any(guard.depends is Depends.DATA for guard in program.tape.guards)
+
+    def outputs(program: Program) -> list[Tensor]:
+        return tensors_in(Region(*select(program, [""], [""]).cuts())(*inputs))
+
+    program = program_of(model, example_inputs, audited=True)
+    if branches(program):
+        with contextlib.suppress(ExtractionError, ValueError):
+            plain = under(as_if_exporting)(program_of)(
+                source_of(model), example_inputs, audited=True
+            )
+            if not branches(plain):
+                pairs = zip(outputs(plain), outputs(program), strict=True)
+                if all(is_close(y, truth, rounds=bool(program.quantizers)) for y, truth in pairs):
+                    return plain
+    return program

@@ -1,0 +1,157 @@
+"""Rewrites a cut for speed in torch alone.
+
+Constants are computed once, each block gets its fastest kernel, and images stay in channels-last
+layout. Between integer kernels activations stay bytes, so a quantizer there is no step of its own.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ExtractionError
+from ..graph import ops
+from ..graph.cut import Cut
+from ..graph.interpreter import evaluate
+from ..graph.node import Depends, Node
+from ..graph.rewriter import Rewriter
+from ..modules.block import Block
+from ..modules.whole import computed_constants
+from ..quantizers.find import site_at
+from ..support.inputs import Spec
+from . import integers, kernels
+from .choose import fastest_kernel, saturates
+from .integers import ByteGrid
+
+_ON_BYTES = {"max_pool2d"}
+
+
+def frozen(cut: Cut) -> Cut:
+    rewriter, constants = Rewriter(cut), set(computed_constants(cut))
+    for node in cut.nodes:
+        if node in constants:
+            rewriter.freeze(node, evaluate(node))
+        else:
+            rewriter.copy(node)
+    return rewriter.finish()
+
+
+def with_kernels(cut: Cut, choices: dict[Any, str], notes: list[str]) -> Cut:
+    """`choices` keeps the winner for each kind of block, and `notes` why a kernel was dropped."""
+    return frozen(_Fusion(cut, choices, notes).run())
+
+
+class _Fusion:
+    def __init__(self, cut: Cut, choices: dict[Any, str], notes: list[str]) -> None:
+        self.cut, self.choices, self.notes = cut, choices, notes
+        self.rewriter = Rewriter(cut)
+        self.users: dict[Node, list[Node]] = defaultdict(list)
+        for node in cut.nodes:
+            for source in node.inputs:
+                self.users[source].append(node)
+        self.quantizers: dict[Node, tuple[Node, ByteGrid]] = {}
+        """By its result: a quantizer's input, and its grid."""
+        for node in cut.nodes:
+            site = (
+                site_at(node)
+                if node.depends is Depends.DATA and node.dtype == torch.float32
+                else None
+            )
+            if site and site.source and (grid := ByteGrid.of(site.grid())):
+                self.quantizers[node] = site.source, grid
+        self.bytes: dict[Node, tuple[Node, ByteGrid]] = {}
+        """For old nodes whose values are on a grid: a new node that has them as bytes."""
+        self.pending: dict[Node, tuple[Any, tuple[Node, ...], str]] = {}
+        """For results of integer work: how to make it give bytes, and its inputs and place."""
+        self.written = {base for node in cut.nodes for base in node.writes}
+
+    def run(self) -> Cut:
+        for node in self.cut.nodes:
+            if isinstance(node.op, Block):
+                self._block(node, node.op)
+            elif node in self.quantizers:
+                self._quantizer(node, *self.quantizers[node])
+            else:
+                self._other(node)
+        return self.rewriter.finish()
+
+    def _block(self, node: Node, block: Block) -> None:
+        source, new = node.args[0], self.rewriter
+        is_bare = block.batchnorm is None and block.affine is None and block.pad is None
+        if is_bare and source in self.bytes and self._runs_in_integers(block, source):
+            x, grid = self.bytes[source]
+            make = functools.partial(integers.IntegerLayer, block, source.shape, grid)
+            self.pending[node] = make, (x,), node.call
+            new.replace(node, make(), x, place=node.call)
+        elif source.shape is None:
+            new.copy(node)
+        else:
+            example = kernels.channels_last(
+                Spec(source.shape, block.weight.dtype).sample(block.weight.device)
+            )
+            key = block.layer.kind, block.layer.weight_shape, repr(block.geometry), source.shape
+            if key not in self.choices:
+                self.choices[key] = fastest_kernel(block, example)
+            new.replace(
+                node, kernels.made(self.choices[key], block, example), new[source], place=node.call
+            )
+
+    def _runs_in_integers(self, block: Block, source: Node) -> bool:
+        try:
+            layer = integers.IntegerLayer(block, source.shape, self.bytes[source][1])
+            if not saturates(layer, block):
+                return True
+            self.notes.append(block.layer.name)
+        except (ExtractionError, RuntimeError, AttributeError):  # oneDNN has no such kernel.
+            pass
+        return False
+
+    def _quantizer(self, node: Node, source: Node, grid: ByteGrid) -> None:
+        """A ReLU before it does nothing if its grid has no negative values."""
+        new, start = self.rewriter, source
+        while self._is_private(start) and (
+            ops.is_identity(start) or (start.kind == "relu" and not grid.zero)
+        ):
+            start = start.args[0]
+        if start in self.pending and self._is_private(start):
+            make, inputs, place = self.pending[start]
+            made = new.replace(node, make(grid), *inputs, place=f"{place}_to_bytes")
+        else:
+            start = start if self._is_private(start) else source
+            made = new.replace(node, grid.to_bytes, new[start])
+        self._as_bytes(node, made, grid)
+
+    def _other(self, node: Node) -> None:
+        new, sources = self.rewriter, [self.bytes.get(x) for x in node.args if isinstance(x, Node)]
+        copy = new.copy(node)
+        if (
+            node.kind == "view"
+            and node.base not in self.written
+            and len(node.args) > 1
+            and not isinstance(node.args[1], torch.dtype)
+        ):
+            copy.op = Tensor.reshape  # The layout may not be the source's.
+        if node.op is None or not sources or sources[0] is None or node.shape is None:
+            return
+        x, grid = sources[0]
+        if node.kind == "add" and len(sources) == 2 and sources[1] and not node.kwargs:
+            if node.args[0].shape == node.args[1].shape == node.shape:
+                make = functools.partial(integers.IntegerAdd, grid, sources[1][1])
+                self.pending[node] = make, (x, sources[1][0]), f"add_{node.index}"
+        elif ops.is_identity(node) and not node.writes:
+            self.bytes[node] = x, grid
+        elif node.kind in _ON_BYTES and len(node.inputs) == 1:
+            self._as_bytes(node, new.copy(node, args=(x, *node.args[1:]), inputs=(x,)), grid)
+
+    def _as_bytes(self, node: Node, made: Node, grid: ByteGrid) -> None:
+        """The floats are made from the bytes, for whoever still wants them."""
+        self.bytes[node] = made, grid
+        self.rewriter.replace(node, grid.to_floats, made)
+
+    def _is_private(self, node: Node) -> bool:
+        readers = [user for user in self.users[node] if user.depends is Depends.DATA]
+        return len(readers) == 1 and node.op is not None and node not in self.cut.outputs
