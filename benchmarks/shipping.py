@@ -15,7 +15,7 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import UNet, encoder_decoder
-from subgraph_extract.export.runtimes import RUNTIMES
+from subgraph_extract.export.runtimes import RUNTIMES, may_saturate
 from subgraph_extract.speed.timing import race
 from subgraph_extract.support.trees import tensors_in
 
@@ -64,12 +64,9 @@ def subjects(args: argparse.Namespace) -> Iterator[tuple[str, nn.Module, Any, Qu
         if name in models.ARCHITECTURES:
             model, x = models.architecture(name)
         else:
-            makers = {
-                "decoder": encoder_decoder,
-                "unet": UNet,
-                "resnet50": lambda: models.pretrained(name),
-            }
-            model, x = makers[name]().eval(), torch.randn(1, 3, *[32 if args.quick else 224] * 2)
+            makers = {"decoder": encoder_decoder, "unet": UNet}
+            model = makers[name]().eval() if name in makers else models.pretrained(name)
+            x = torch.randn(1, 3, *[32 if args.quick else 224] * 2)
         if "nncf" in args.toolkits:
             yield f"{name}, nncf", model, x, functools.partial(models.seven_bit, model, x)
         if "pt2e" in args.toolkits:
@@ -89,7 +86,7 @@ def measure(quantized: nn.Module, x: Any, float_model: nn.Module | None) -> dict
         ]
         try:
             for model, path in zip((quantized, float_model), paths, strict=False):
-                se.export_onnx(model, x, path)
+                se.export_onnx(model, x, path, signed=not may_saturate())
             row["mb"], notes = paths[0].stat().st_size / 1e6, []
             for name, kind in RUNTIMES.items():
                 report = se.verify_onnx(quantized, x, paths[0], runtime=name)

@@ -58,7 +58,7 @@ def measure(source: nn.Module, x: Tensor, args: argparse.Namespace) -> se.Report
     if x.is_cpu and all(map(common.installed, RUNTIMES)):
         calls["accelerate, runtimes"] = se.accelerate(source, x, runtimes=True)
         with tempfile.TemporaryDirectory() as folder:
-            se.export_onnx(source, x, path := Path(folder, "model.onnx"))
+            se.export_onnx(source, x, path := Path(folder, "model.onnx"), signed=False)
             for name, kind in RUNTIMES.items():
                 session = kind(path, torch.get_num_threads(), [x.shape])
                 calls[f"{name}, directly"] = lambda x, session=session: session.run([x])[0]

@@ -37,3 +37,8 @@ def seeded():
 @pytest.fixture
 def device(request):
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "module.onnx"

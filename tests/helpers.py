@@ -210,3 +210,29 @@ def llama(layers=2, **options):
 
 def sentences(count=2, length=6):
     return {"input_ids": torch.randint(50, (count, length))}
+
+
+class Rounder(nn.Module):
+    """A fixed fake-quantizer, with a scale in all or for each row."""
+
+    def __init__(self, scale, low=-128, high=127):
+        super().__init__()
+        self.register_buffer("scale", torch.as_tensor(scale).clone())
+        self.register_buffer("zero", torch.zeros(self.scale.shape, dtype=torch.int32))
+        self.limits = low, high
+
+    def forward(self, x):
+        if self.scale.dim():
+            return torch.fake_quantize_per_channel_affine(x, self.scale, self.zero, 0, *self.limits)
+        return torch.fake_quantize_per_tensor_affine(x, self.scale, self.zero, *self.limits)
+
+
+def rounded(model, bits=4):
+    """A copy whose weights have a scale for each row."""
+    model, top = copy.deepcopy(model), 2 ** (bits - 1) - 1
+    for layer in [m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d)]:
+        scale = layer.weight.detach().abs().flatten(1).amax(1) / top
+        nn.utils.parametrize.register_parametrization(
+            layer, "weight", Rounder(scale, -top - 1, top)
+        )
+    return model.eval()

@@ -122,10 +122,10 @@ def test_a_compiled_module_competes_and_agrees(whole, monkeypatch):
 def favour(monkeypatch, winner):
     """Take the clock out of the race."""
 
-    def race(works, *_):
+    def race(works, *_, **__):
         return {name: Timing(1.0 if name == winner else 2.0, 0.0) for name in works}
 
-    monkeypatch.setattr("subgraph_extract.speed.accelerate.race", race)
+    monkeypatch.setattr("subgraph_extract.speed.choose.race", race)
 
 
 def test_peak_bytes_counts_what_is_alive_at_once(device):

@@ -9,8 +9,8 @@ from PIL import Image
 
 import subgraph_extract as se
 from benchmarks import __main__ as suite
-from benchmarks import calibration, common, parity
-from examples import demo, train_block
+from benchmarks import calibration, common, parity, sensitivity, shipping, whole
+from examples import demo, reconstruct_block
 
 
 @pytest.mark.parametrize("peers", [True, False])
@@ -37,7 +37,7 @@ def test_cuda_where_there_is_none(capsys):
     assert "no GPU" in capsys.readouterr().err
 
 
-def test_calibration(tmp_path):
+def test_calibration_and_sensitivity(tmp_path):
     for folder in ("calibration", "evaluation"):
         (tmp_path / folder).mkdir()
         for number in range(8):
@@ -48,6 +48,22 @@ def test_calibration(tmp_path):
         "layers"
     ]
     assert rows[-1]["sqnr"] > rows[1]["sqnr"]
+    sensitivity.main(["--quick", "--images", str(tmp_path), "--output", str(tmp_path)])
+    (row,) = json.loads((tmp_path / "sensitivity.json").read_text())["results"]["sensitivity"][
+        "layers"
+    ]
+    assert row["rank_correlation"] > 0.9 and row["rank_of_a_wide_range"] == 1
+
+
+def test_shipping(tmp_path):
+    assert shipping.main(["--quick", "--toolkits", "nncf", "--output", str(tmp_path)]) == 0
+
+
+def test_whole_models(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(common, "installed", lambda package: package == "nncf")
+    whole.main(["--quick", "--device", device.type, "--output", str(tmp_path)])
+    results = json.loads((tmp_path / "whole.json").read_text())["results"]
+    assert len(results) == 2 and all(x["layers"][1]["backend"] for x in results.values())
 
 
 def test_demo(capsys):
@@ -56,5 +72,5 @@ def test_demo(capsys):
 
 
 def test_training_a_block_lowers_its_error_in_the_model():
-    before, after = train_block.main()
-    assert after < before
+    before, after = reconstruct_block.main()
+    assert after < 0.8 * before

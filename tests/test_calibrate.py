@@ -79,7 +79,7 @@ def test_nncf_strips_the_result():
 def test_each_step_does_its_own_job():
     model, data = Small(), correlated(6)
     quantized = nncf_quantized(model, data, 4)
-    shifted = se.calibrate(model, quantized, data, steps=["bias"])
+    shifted = se.calibrate(model, quantized, data, steps=["bias"], validation_data=data)
     assert max(row["mean_shift"] for row in se.compare(model, shifted, data)) < 1e-3
     assert torch.equal(shifted.conv.weight, quantized.conv.weight)
     rounded = se.calibrate(model, quantized, data, steps=["rounding"])

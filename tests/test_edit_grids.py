@@ -131,5 +131,5 @@ def test_a_quantized_bias_is_corrected_on_its_grid():
     nn.utils.parametrize.register_parametrization(quantized[0], "bias", Fine())
     nn.utils.parametrize.register_parametrization(quantized[0], "weight", Coarse())
     assert se.trace(quantized, x).quantizers["0.bias"].grid.bits == 32
-    better = se.calibrate(model, quantized, [x], steps=["bias"], progress=False)
+    better = se.calibrate(model, quantized, [x], steps=["bias"], validation_data=[x])
     assert (better(x) - model(x)).mean((0, 2, 3)).abs().max() < 2**-9

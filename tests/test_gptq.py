@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from subgraph_extract.calibration.bounds import IntegerBounds
-from subgraph_extract.calibration.gptq import GPTQSolver, Regularization
-from subgraph_extract.calibration.hessian import Hessian
+from subgraph_extract.calibration.gptq import NormalEquations, Regularization
+from subgraph_extract.calibration.hessian import Blocking, Hessian
 
 
 @pytest.mark.parametrize("columns", [5, 500])
@@ -14,13 +14,14 @@ def test_the_hessian_is_the_dense_one(columns, centred):
     patches, residuals = torch.randn(2, 90, columns).double() + 1, torch.randn(2, 90, 3).double()
     hessian = Hessian(patches.new_zeros(2, 3, columns))
     for x, r in zip(patches.split(40, 1), residuals.split(40, 1), strict=True):
-        hessian.add(x, r, r)
+        hessian.add(x, r)
     hessian.close()
     x = patches - patches.mean(1, keepdim=True) if centred else patches
     torch.testing.assert_close(hessian.system(centred), (x.mT @ x, residuals.mT @ x))
-    change, shift = torch.randn(2, 3, columns).double(), torch.randn(2, 3).double()
-    errors = residuals - patches @ change.mT - shift[:, None]
-    torch.testing.assert_close(hessian.error(change, shift), errors.square().sum(1))
+    change = torch.randn(2, 3, columns).double()
+    torch.testing.assert_close(
+        hessian.mean_error(change), (residuals - patches @ change.mT).mean(1)
+    )
 
 
 def textbook_gptq(weight, hessian, scale):
@@ -38,10 +39,20 @@ def test_the_solver_is_gptq():
     x = torch.randn(400, 150).double().cumsum(1)
     weight, gram = torch.randn(1, 6, 150).double(), (x.T @ x)[None]
     bounds = IntegerBounds(*(torch.full_like(weight, value) for value in (0.3, -8, 7)))
-    solver = GPTQSolver(weight, bounds, gram, torch.zeros_like(weight), 1, 0.0)
-    damped = gram[0] + 0.01 * (gram[0].diag() + gram[0].diag().mean()).diag()
-    solved = solver.solve(Regularization(0.01, 1.0))
-    torch.testing.assert_close(solved[0], textbook_gptq(weight[0], damped, 0.3))
-    swept = solver.solve(Regularization(0.01, 1.0), sweeps=2)
-    first, second = (((w - weight) @ damped * (w - weight)).sum() for w in (solved, swept))
-    assert second <= first
+    equations = NormalEquations(weight, gram, torch.zeros_like(weight), Blocking(), 0.0)
+    solver = equations.solver(Regularization(0.01, 1.0))
+    damped = gram[0] + 0.01 * (gram[0].diag() + gram[0].diag().median()).diag()
+    torch.testing.assert_close(solver.round(bounds)[0], textbook_gptq(weight[0], damped, 0.3))
+    nearest = (weight / 0.3).round().clamp(-8, 7) * 0.3
+    errors = nearest - weight
+    torch.testing.assert_close(solver.cost(nearest), (errors @ damped * errors).sum(2))
+    assert (solver.cost(solver.descend(nearest, bounds)) < solver.cost(nearest)).all()
+
+
+def test_compensation_aims_at_the_least_squares_weight():
+    x, residuals = torch.randn(1, 300, 20).double(), torch.randn(1, 300, 4).double()
+    equations = NormalEquations(
+        torch.zeros(1, 4, 20).double(), x.mT @ x, residuals.mT @ x, Blocking(), 0.0
+    )
+    ideal = equations.solver(Regularization(0.0, 1.0)).ideal
+    torch.testing.assert_close(ideal, torch.linalg.lstsq(x, residuals).solution.mT)

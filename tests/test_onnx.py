@@ -20,11 +20,6 @@ INTEGERS = {
 }
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "module.onnx"
-
-
 def run(path, *inputs):
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path)

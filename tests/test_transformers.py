@@ -169,3 +169,15 @@ def test_the_command_line_writes_a_block_as_one_file(folder, capsys):
     model = transformers.AutoModelForCausalLM.from_pretrained("tiny", use_cache=False)
     inputs, result = next(se.capture(model, [sentences(2, 16)], [row["name"]]))[row["name"]]
     close(torch.export.load(f"out/{row['file']}").module()(*inputs), result)
+
+
+def test_the_command_line_calibrates_packed_weights_and_reads_them_again(folder, capsys):
+    quantize = ["--quantize", "int4", "--group-size", "32"]
+    steps = ["--steps", "scales", "rounding", "--layers", "model.layers.*"]
+    assert main(["calibrate", *folder, *quantize, *steps, "--output", "packed.safetensors"]) == 0
+    figures = []
+    for source in (quantize, ["--quantized", "packed.safetensors"]):
+        capsys.readouterr()
+        assert main(["compare", *folder, *source, "--json"]) == 0
+        figures.append(json.loads(capsys.readouterr().out)["kl"])
+    assert figures[1] < 0.8 * figures[0]

@@ -70,9 +70,12 @@ class ModelPair:
             # A gain on the output that no later layer takes back is an error, and has to show.
             nodes = {pair.quantized.node: name for name, pair in self.pairs.items()}
             undoing = {name for name, x in (known | found).items() if x.inputs is not None}
-            for node, later in wiring.next_layers(self.quantized.tape, nodes).items():
-                if nodes[node] in found and not undoing & {nodes[x] for x in later}:
-                    found[nodes[node]] = found[nodes[node]]._replace(outputs=None)
+            for node, later in reversed(wiring.next_layers(self.quantized.tape, nodes).items()):
+                name = nodes[node]
+                has_gain = name in found and found[name].outputs is not None
+                if has_gain and not undoing & {nodes[x] for x in later}:
+                    del found[name]
+                    undoing.discard(name)
         for name, pair in self.pairs.items():
             pair.rescaling = known.setdefault(name, found.get(name, Rescaling()))
 

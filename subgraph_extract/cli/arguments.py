@@ -273,6 +273,7 @@ def _add_calibration(add: Callable[..., Any]) -> None:
 
 def _add_export(add: Callable[..., Any]) -> None:
     add("--output", type=Path, metavar="FILE")
+    add("--unsigned", action="store_true", help="also for symmetric activations")
     add(
         "--runtime",
         choices=["onnxruntime", "openvino"],

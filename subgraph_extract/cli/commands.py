@@ -129,6 +129,7 @@ def _export(job: Job) -> Report:
         output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
         dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
         int4=not options.no_int4,
+        signed=not options.unsigned,
     )
     return verify_onnx(model, job.example, options.output, runtime=options.runtime)
 

@@ -43,6 +43,7 @@ class Source(NamedTuple):
         program = program_of(module, example_inputs)
         seen, _ = observe(module, example_inputs, {node.name for node in program.tape.outputs})
         outputs = [seen[node.name] for node in program.tape.outputs]
+        outputs = [y.float() if y.dtype == torch.float64 else y for y in outputs]
         inputs = inputs_for(module, example_inputs)
         if isinstance(module, Region):  # Read as a model, it would not show its quantizers.
             inputs = list(bound_inputs(module, *as_arguments(example_inputs)))
@@ -66,6 +67,8 @@ class LayerCheck:
     def judge(self, x: Tensor, actual: Tensor, is_quantized: bool) -> Verdict:
         layer = self.match.node
         x = x.to(layer.device, layer.args[0].dtype)
+        if self.match.pads and x.shape == self.match.input.shape:  # The file pads in its layer.
+            x = evaluate(layer.args[0], {self.match.input: x})
         if is_quantized and self.grid is not None:
             expected = self.grid.snap(self._from(x, self.end))
             steps = self._errors(actual, expected) / self.grid.broadcast(expected)[0]
@@ -73,7 +76,7 @@ class LayerCheck:
             slack = 1.01 + _LEVELS * self._tolerance() * (expected.dtype.itemsize < 4)
             return Verdict(worst, worst <= slack and not steps.mean() > slack / 2)
         # The file may have folded any part of the chain into the layer.
-        results = [self._from(x, node) for node in (layer, *self.match.chain)]
+        results = [self._from(x, node) for node in self._foldable_stages()]
         peaks = [float(y.abs().max()) if y.numel() else 0.0 for y in results]
         errors = [float(self._errors(actual, y).max()) if y.numel() else 0.0 for y in results]
         error, peak = min(
@@ -81,6 +84,15 @@ class LayerCheck:
         )
         limit = self._tolerance() * peak + self._bias_step()
         return Verdict(_LEVELS * error / (peak or 1.0), error <= limit)
+
+    def _foldable_stages(self) -> list[Node]:
+        """An exporter also folds a batch norm that comes after a cast."""
+        stages = [self.match.node, *self.match.chain]
+        while len(readers := self.match.tape.readers(stages[-1])) == 1:
+            if not (readers[0].kind in ops.CASTS or chain.is_batch_norm(readers[0])):
+                break
+            stages.append(readers[0])
+        return stages
 
     def _from(self, x: Tensor, end: Node) -> Tensor:
         layer = self.match.node
@@ -98,7 +110,8 @@ class LayerCheck:
     def _tolerance(self) -> float:
         """A toolkit that multiplies by its scales in 16 bits rounds each weight again."""
         grid = self.match.layer.grid
-        return max(tolerance(self.match.node.dtype or torch.float32), 2 * grid.eps if grid else 0)
+        types = self.match.node.dtype or torch.float32, torch.float32
+        return max(*map(tolerance, types), 2 * grid.eps if grid else 0)
 
     def _bias_step(self) -> float:
         """An integer kernel rounds the bias to the product of the two scales."""

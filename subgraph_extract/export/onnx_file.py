@@ -46,12 +46,14 @@ def export_onnx(
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
     int4: bool = True,
+    signed: bool = True,
 ) -> None:
     """Write a block, a region or a whole model. The batch is dynamic where the module allows.
 
     A whole model's batch norms are folded unless `batchnorm` says otherwise. The names and
     `dynamic_axes` are as in `torch.onnx.export`. Without `int4`, narrower weights are stored as
-    8-bit integers, for which the runtimes have kernels.
+    8-bit integers, for which the runtimes have kernels. Without `signed`, symmetric activations
+    are unsigned too, with a zero point of 128.
     """
     if batchnorm is not None:
         check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
@@ -61,7 +63,7 @@ def export_onnx(
     ]
     with replacing(path) as scratch:
         subject = subject_of(module, example_inputs, batchnorm)
-        converter = Converter(least_bits=4 if int4 else 8)
+        converter = Converter(least_bits=4 if int4 else 8, signed=signed)
         save(
             to_onnx(subject, converter, batchnorm, names[0], names[1], dynamic_axes or {}), scratch
         )

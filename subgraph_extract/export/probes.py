@@ -78,6 +78,11 @@ def has_pairs_in_a_row(graph: ir.Graph) -> bool:
     )
 
 
+def has_signed_activations(graph: ir.Graph) -> bool:
+    quantizers = (node for node in graph if node.op_type == "QuantizeLinear")
+    return any(node.outputs[0].dtype == ir.DataType.INT8 for node in quantizers)
+
+
 def _could_be(node: ir.Node, match: Match) -> bool:
     shape: Any = node.inputs[1].shape  # type: ignore[union-attr]
     same_size = (

@@ -39,6 +39,8 @@ WIDENED_TYPES = (torch.bfloat16, torch.float64)
 class Converter:
     least_bits: int | None
     """Of the weights' integer type. With `None` they are stored as floats."""
+    signed: bool = True
+    """Whether symmetric activations keep their sign. All others are unsigned, which runs best."""
     needs_opset_21: bool = False
     has_signed_activations: bool = False
     layers: list[str] = field(default_factory=list)
@@ -54,8 +56,12 @@ class Converter:
         weight = stored and self._weight(stored, block.weight.dtype)
         return _Layer(block, weight, len(self.layers) - 1)
 
-    def activation(self, grid: Grid, rank: int, other_sign: bool = False) -> nn.Module:
-        module = _Activation(on_device(grid, torch.device("cpu")), rank, other_sign)
+    def activation(self, grid: Grid, rank: int, after: nn.Module | None = None) -> nn.Module:
+        """onnxruntime merges a pair with one that it comes `after`, unless their types differ."""
+        signed = self.signed and grid.qmin < 0 and not grid.zero_point.any()
+        if isinstance(after, _Activation):
+            signed = not after.zero_point.dtype.is_signed
+        module = _Activation(on_device(grid, torch.device("cpu")), rank, signed)
         self.needs_opset_21 |= module.zero_point.dtype.itemsize > 1
         self.has_signed_activations |= module.zero_point.dtype.is_signed
         return module
@@ -67,21 +73,16 @@ class Converter:
         grids = {
             node: grid for node, site in sites.items() if site.source and (grid := site.grid())
         }
-        other_sign: dict[Node, bool] = {}
         for node in cut.nodes:
             place = f"node_{node.index}"
             if isinstance(node.op, Block):
                 rewriter.replace(node, self.block(node.op), rewriter[node.args[0]], place=place)
             elif node in grids and (source := sites[node].source):
                 if source in grids and is_same(grids[source], grids[node]):
-                    rewriter.new[node], other_sign[node] = rewriter[source], other_sign[source]
+                    rewriter.new[node] = rewriter[source]
                     continue
-                # onnxruntime merges two pairs in a row into one, unless their types differ.
-                flips = source in grids and _is_signed(grids[source]) ^ other_sign[
-                    source
-                ] == _is_signed(grids[node])
-                other_sign[node] = flips
-                module = self.activation(grids[node], len(node.shape or ()), flips)
+                before: Any = rewriter[source].op
+                module = self.activation(grids[node], len(node.shape or ()), before)
                 rewriter.replace(node, module, rewriter[source], place=place)
             elif (
                 node in constants
@@ -154,9 +155,9 @@ class _Activation(_Linear):
     low: Tensor | None
     high: Tensor | None
 
-    def __init__(self, grid: Grid, rank: int, other_sign: bool) -> None:
+    def __init__(self, grid: Grid, rank: int, signed: bool) -> None:
         (dtype, bits), shift = storage(grid, 8), 0
-        if other_sign and bits == 8:
+        if bits == 8 and dtype.is_signed != signed:
             dtype, shift = (torch.uint8, 128) if dtype.is_signed else (torch.int8, -128)
         super().__init__(grid, dtype, shift)
         # QuantizeLinear saturates at the ends of its type only.
@@ -204,10 +205,6 @@ def _gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(x, weight, bias)
     rows = nn.functional.linear(x.reshape(-1, x.shape[-1]), weight, bias)
     return rows.view(*x.shape[:-1], len(weight))
-
-
-def _is_signed(grid: Grid) -> bool:
-    return storage(grid, 8)[0].is_signed
 
 
 def _refuse_branches(cut: Cut) -> None:

@@ -29,6 +29,10 @@ _SATURATION = (
     "saturation: this processor has no VNNI, so its kernels overflow on 8-bit weights. Quantize "
     "them to 7 bits (NNCF's OverflowFix.ENABLE), or set onnxruntime's session.x64quantprecision=1"
 )
+_SIGNED = (
+    "signed activations: without VNNI, the runtime's kernels for them lose bits or overflow. "
+    "Export with signed=False, or --unsigned"
+)
 _MERGED = (
     "merged quantizers: the runtime turns two Q/DQ pairs in a row into one. Remove one from the "
     "model, or set onnxruntime's session.disable_double_qdq_remover=1"
@@ -69,7 +73,7 @@ def verify_onnx(
     failed = [row for row in rows if not row["ok"]]
     cause = f"{failed[0]['name']}: {failed[0]['note']}" if failed else ""
     if wrong and not failed:
-        cause = _MERGED if probes.has_pairs_in_a_row(file.graph) else _ELSEWHERE
+        cause = _cause_between_layers(file.graph, Path(path), source, allowance)
     limit = -20 * math.log10(allowance.limit) if allowance.limit else None
     return Parity(
         rows,
@@ -81,6 +85,15 @@ def verify_onnx(
         cause=cause,
         ok=not (wrong or failed),
     )
+
+
+def _cause_between_layers(graph: ir.Graph, path: Path, source: Source, allowance: Allowance) -> str:
+    with contextlib.suppress(ExtractionError):  # onnxruntime is not installed.
+        if allowance.excess(Unoptimized(path).run(source.inputs), source.outputs) is not None:
+            return _ELSEWHERE
+    if probes.has_pairs_in_a_row(graph):
+        return _MERGED
+    return _SIGNED if may_saturate() and probes.has_signed_activations(graph) else _FUSED
 
 
 def _load(path: Path) -> ir.Model:
@@ -128,14 +141,17 @@ def _rows(
         if doubtful:
             with contextlib.suppress(ExtractionError):  # onnxruntime is not installed.
                 literal = verdicts(Unoptimized, path, doubtful)
-    return [_row(check, real.get(name), literal.get(name)) for name, check in checks.items()]
+    signed = probes.has_signed_activations(graph)
+    return [
+        _row(check, real.get(name), literal.get(name), signed) for name, check in checks.items()
+    ]
 
 
-def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None) -> Row:
+def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None, signed: bool) -> Row:
     """`literal` is the verdict on what the file says, without the runtime's optimizations."""
     grid, ok, note = check.match.layer.grid, bool(real and real.ok), ""
-    integer = grid is not None and check.match.layer.input_grid is not None
-    saturates = integer and grid is not None and grid.bits == 8 and may_saturate()
+    integer = check.grid is not None or check.match.layer.input_grid is not None
+    saturates = grid is not None and may_saturate() and int(grid.integers().abs().max()) > 64
     if real is None:
         note = f"the file has no such layer, so {_OTHER_WEIGHTS}"
     elif ok:
@@ -145,6 +161,6 @@ def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None) -> Ro
     elif grid is not None and not integer and real.steps <= _DYNAMIC_STEPS:
         ok, note = True, "the runtime quantizes its input on the fly"
     else:
-        note = _SATURATION if saturates else _FUSED
+        note = _SATURATION if saturates else _SIGNED if signed and may_saturate() else _FUSED
     facts = {"name": check.match.name, "kind": check.match.node.kind, "bits": grid and grid.bits}
     return facts | {"steps": real and real.steps, "ok": ok, "note": note}

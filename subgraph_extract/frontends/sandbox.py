@@ -200,12 +200,12 @@ class Sandbox:
 
 def named_arguments(module: nn.Module, args: Any, kwargs: Any) -> dict[str, Any]:
     """A call's arguments under the names that `forward` has for them."""
-    names = _positional_names(type(module).forward)
+    names = positional_names(type(module).forward)
     return {names[i] if i < len(names) else str(i): x for i, x in enumerate(args)} | kwargs
 
 
 @functools.lru_cache(maxsize=1024)
-def _positional_names(forward: Callable[..., Any]) -> list[str]:
+def positional_names(forward: Callable[..., Any]) -> list[str]:
     try:
         parameters = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):

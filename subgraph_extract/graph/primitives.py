@@ -22,6 +22,8 @@ def guard(value: Any, expected: Any, message: str) -> None:
         if torch.compiler.is_compiling():
             torch._assert_async(holds, message)
             return
+    elif isinstance(value, torch.SymBool):
+        holds = bool(value) == expected
     else:
         holds = value == expected
     if not holds:

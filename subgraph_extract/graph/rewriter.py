@@ -38,7 +38,7 @@ class Rewriter:
     ) -> Node:
         """A call on new nodes stands for `old`. A module is held under the path `place`."""
         kind, call = ("module", place) if place is not None else ("call", old.call)
-        fields = {"args": inputs, "kwargs": {}, "inputs": inputs, "writes": (), "value": None}
+        fields: Any = {"args": inputs, "kwargs": {}, "inputs": inputs, "writes": (), "value": None}
         return self._append(
             old, kind=kind, op=op, call=call, names_device=False, gradient="", **fields
         )

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -15,18 +16,22 @@ from ..analysis.spread import Allowance
 from ..errors import ExtractionError, GuardError
 from ..export.program import check_runs
 from ..export.subject import Subject
+from ..extraction import program_of
+from ..graph.node import Depends
+from ..matching.selection import select
 from ..modules.block import Block, folded
-from ..modules.region import Region, bound_inputs
+from ..modules.region import Region
 from ..modules.snap import OnItsGrid
 from ..modules.whole import program_of_region
 from ..support.inputs import as_arguments
-from ..support.models import as_module, clone, device_of, set_eval
+from ..support.models import as_module, clone, device_of, is_wrapped_by_nncf, set_eval
 from ..support.state import grad_mode, keep_rng, measuring, no_autocast, under
 from ..support.trees import map_tensors, tensors_in
 from . import kernels
 from .choose import SATURATION, Outcome, best_of, block_objection
-from .dispatch import Dispatcher, subject_for
+from .dispatch import Dispatcher, engine_inputs, subject_for
 from .engines import Recipe
+from .standalone import Standalone
 
 _RUNTIMES = ["onnxruntime", "openvino"]
 
@@ -94,7 +99,7 @@ def _race_block(block: Block, inputs: tuple[Tensor, ...], int8: bool, others: li
 
 class _ModelRace:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.module = _Holder(module).eval() if isinstance(module, fx.GraphModule) else module
+        self.module = self.source = module
         self.args, self.kwargs, self.example = args, kwargs, kwargs or args
         self.recipes: dict[str, Recipe] = {}
 
@@ -106,6 +111,8 @@ class _ModelRace:
                 f"The module raised {type(error).__name__} on its example inputs: {error}\n"
                 "Pass the tensors that enter it, not those of the whole model."
             ) from error
+        if isinstance(self.source, fx.GraphModule) or is_wrapped_by_nncf(self.source):
+            self._stand_alone()
         names = ["folded", "kernels", *["cuda_graph"] * (device.type == "cuda"), *others]
         makers = {name: functools.partial(self._build, name) for name in names}
         outcome = best_of(
@@ -120,6 +127,14 @@ class _ModelRace:
             recipe = self.recipes[outcome.name]
             Dispatcher(self.module, recipe, self.example, self.result, outcome.winner).install()
         return outcome._replace(winner=self.module)
+
+    def _stand_alone(self) -> None:
+        """Unless the model's own code is needed: for other branches, or as it cannot be read."""
+        with contextlib.suppress(ExtractionError):
+            program = program_of(self.source, self.example, audited=True)
+            cuts = select(program, [""], [""]).cuts()
+            if not any(guard.depends is Depends.DATA for guard in cuts[0].guards):
+                self.module = Standalone(self.source, Region(*cuts), self.example, self.result)
 
     @functools.cached_property
     def _subject(self) -> Subject:
@@ -146,7 +161,7 @@ class _ModelRace:
             (self.args, self.kwargs),
             map_tensors((self.args, self.kwargs), noise),
         ]:
-            inputs = tensors_in(bound_inputs(self.module, args, kwargs))
+            inputs = engine_inputs(self.module, args, kwargs)
             found.append(
                 (inputs, tensors_in(self._source(args, kwargs)), Allowance(program, inputs))
             )
@@ -158,7 +173,7 @@ class _ModelRace:
 
     def _source(self, args: Any, kwargs: Any) -> Any:
         args, kwargs = map_tensors((args, kwargs), Tensor.clone)
-        return self.module(*args, **kwargs)
+        return self.source(*args, **kwargs)
 
     def _work(self, engine: Any) -> Any:
         return (
@@ -183,18 +198,3 @@ class _ModelRace:
                     + f": {SATURATION}" * bool(blame)
                 )
         return ""
-
-
-class _Holder(nn.Module):
-    """A GraphModule copies and pickles itself in a way that would lose its engine."""
-
-    def __init__(self, graph: fx.GraphModule) -> None:
-        super().__init__()
-        self.graph = graph
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.graph(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        return self

@@ -20,6 +20,7 @@ from ..support.inputs import as_arguments
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
 from .engines import Engine, Recipe
+from .standalone import Standalone
 from .watch import Watch
 
 
@@ -107,8 +108,8 @@ class Dispatcher(Versioned):
 
     def _form_of(self, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
         """All about a call but its tensors' sizes and values, and those tensors."""
-        if isinstance(self.module, Region):
-            args, kwargs = bound_inputs(self.module, args, kwargs), {}
+        if isinstance(self.module, Region | Standalone):
+            args, kwargs = engine_inputs(self.module, args, kwargs), {}
         found = list(keyed_leaves((args, kwargs)))
         form = [
             (k, (type(x), x.dtype, x.device, x.dim()) if isinstance(x, Tensor) else repr(x))
@@ -117,8 +118,14 @@ class Dispatcher(Versioned):
         return form, [x for _, x in found if isinstance(x, Tensor)]
 
 
+def engine_inputs(module: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
+    if isinstance(module, Standalone):
+        return list(module.inputs(args, kwargs))
+    return tensors_in(bound_inputs(module, args, kwargs))
+
+
 def subject_for(module: nn.Module, example: Any) -> Subject:
     """Where a module that holds blocks is a model of the user's, it is read like any other."""
-    if isinstance(module, Block):
-        return subject_of(module, example, "folded")
-    return subject_of(module, example, "folded", as_model=not isinstance(module, OnItsGrid))
+    if isinstance(module, Standalone):
+        return subject_of(module.region, module.inputs(*as_arguments(example)), "folded")
+    return subject_of(module, example, "folded", as_model=not isinstance(module, Block | OnItsGrid))

@@ -70,9 +70,8 @@ class _InRuntime:
         if "onnx" not in subject.cache:
             # Integer weights only pay where integer kernels can run.
             snaps = any(isinstance(part, Snap) for part in subject.module.modules())
-            converter = qdq.Converter(
-                8 if snaps or (subject.cut and subject.cut.rounds()) else None
-            )
+            integers = snaps or (subject.cut and subject.cut.rounds())
+            converter = qdq.Converter(8 if integers else None, signed=False)
             model, folder = (
                 onnx_file.to_onnx(subject, converter, "folded"),
                 tempfile.TemporaryDirectory(),

@@ -147,3 +147,7 @@ def set_eval(modules: list[nn.Module]) -> None:
                     type(module).train(module, False)  # It may merge weights, as LoRA's does.
     for module in training:
         vars(module)["training"] = False
+
+
+def is_wrapped_by_nncf(model: nn.Module) -> bool:
+    return NNCF_HOOKS in unwrap(model)._modules or is_a(unwrap(model), "NNCFNetwork")

@@ -12,7 +12,14 @@ from ..extraction import program_of, source_of
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..report import Report
-from ..support.models import NNCF_HOOKS, clone, is_a, named_modules, set_eval, unwrap
+from ..support.models import (
+    clone,
+    is_a,
+    is_wrapped_by_nncf,
+    named_modules,
+    set_eval,
+    unwrap,
+)
 from . import fold_eager, fold_fx
 from .absorb import Unfoldable, check_wiring
 
@@ -78,7 +85,7 @@ def _attempt(
     editor, expected, done = folder(root, program), {}, []  # type: ignore[arg-type]
     for match in (program.matches[name] for name in names):
         try:
-            if NNCF_HOOKS in root._modules or is_a(root, "NNCFNetwork"):
+            if is_wrapped_by_nncf(root):
                 raise Unfoldable("NNCF's hooks are tied to these nodes; fold before you quantize")
             check_wiring(match)
             expected[match.node] = editor.fold(match)

@@ -1,0 +1,142 @@
+"""Regions and whole models. Which engine wins is up to the clock, so each is made to."""
+
+import copy
+import pickle
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import subgraph_extract as se
+from subgraph_extract.export.runtimes import may_saturate
+from subgraph_extract.speed.integers import IntegerAdd, IntegerLayer
+
+from .helpers import (
+    Rounder,
+    Small,
+    close,
+    images,
+    llama,
+    pt2e,
+    rounded,
+    sentences,
+    sqnr,
+    unchanged,
+    whole,
+)
+from .test_accelerate import favour, on_x86
+from .test_shipping import seven_bit
+
+SOURCES = {
+    "float": lambda x: Small(),
+    "nncf": lambda x: seven_bit(Small(), x),
+    "region": lambda x: whole(seven_bit(Small(), x), x, batchnorm="folded"),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("backend", ["folded", "kernels", "onnxruntime", "openvino"])
+def test_each_engine_is_right_at_other_shapes_and_pickles(source, backend, monkeypatch):
+    favour(monkeypatch, backend)
+    monkeypatch.setattr("subgraph_extract.speed.accelerate._RUNTIMES", [backend])
+    model = SOURCES[source](x := images(4))
+    with unchanged(model):
+        fast = se.accelerate(model, x, runtimes=backend.startswith("o"))
+    assert fast.backend == backend, fast.acceleration_report
+    if source != "nncf":
+        assert type(fast) is type(model) and list(fast.state_dict()) == list(model.state_dict())
+    for twin in (fast, pickle.loads(pickle.dumps(fast))):
+        for other in (x, images(1), images(3, 11)):
+            assert sqnr(twin, model, [other]) > (90 if source == "float" else 35)
+
+
+def test_on_any_device(device, monkeypatch):
+    favour(monkeypatch, backend := "cuda_graph" if device.type == "cuda" else "kernels")
+    model, x = Small().to(device), images().to(device)
+    fast = se.accelerate(model, x)
+    assert fast.backend == backend
+    close(fast(2 * x), model(2 * x), 1e-2 if device.type == "cuda" else 1e-4)
+
+
+@on_x86
+def test_activations_stay_bytes_between_integer_kernels(monkeypatch):
+    favour(monkeypatch, "kernels")
+    fast = se.accelerate(seven_bit(Small(), x := images()), x)
+    parts = list(fast._dispatcher._engine.modules())
+    assert sum(isinstance(part, IntegerLayer) and part.leaving is not None for part in parts) == 3
+    assert any(isinstance(part, IntegerAdd) for part in parts)
+
+
+def test_an_exported_model(monkeypatch):
+    favour(monkeypatch, "kernels")
+    model = pt2e(Small(), x := images())
+    fast = copy.deepcopy(se.accelerate(model, x))
+    assert fast.backend == "kernels" and sqnr(fast, model, [x]) > 35
+
+
+def test_it_never_runs_on_stale_weights(monkeypatch):
+    favour(monkeypatch, "kernels")
+    model, other, x = Small(), Small(), images()
+    fast = se.accelerate(model, x)
+    for twin in (model, fast):
+        twin.conv.weight.data.mul_(2)
+    close(fast(x), model(x))
+    fast.load_state_dict(other.state_dict())
+    close(fast(x), other(x))
+    close(fast.double()(x.double()), other.double()(x.double()))
+
+
+def test_other_branches_flags_and_gradients_go_to_the_models_own_code(monkeypatch):
+    class Flagged(nn.Conv2d):
+        def forward(self, x, raw=False):
+            y = super().forward(x)
+            return y if raw or x.mean() < 0 else y.sin()
+
+    favour(monkeypatch, "kernels")
+    model, x = Flagged(3, 3, 1), images() + 3
+    fast = se.accelerate(model, x)
+    assert fast.backend == "kernels"
+    close(fast(-x), model(-x))
+    close(fast(x, raw=True), model(x, raw=True))
+    fast(x.requires_grad_()).sum().backward()
+    assert x.grad is not None
+
+
+def test_a_language_model_keeps_its_kind_of_output(monkeypatch):
+    favour(monkeypatch, "kernels")
+    model, other = llama(1), sentences(3, 9)
+    fast = se.accelerate(model, sentences())
+    assert fast.backend == "kernels"
+    close(fast(**other).logits, model(**other).logits)
+
+
+def test_a_candidate_that_saturates_is_dropped_with_the_reason():
+    model = nn.Sequential(
+        Rounder(1 / 255, 0, 255), nn.Conv2d(16, 4, 1), Rounder(0.1, 0, 255), nn.Tanh()
+    )
+    nn.init.constant_(model[1].weight, 0.1)
+    model, x = rounded(model, 8), torch.ones(1, 16, 4, 4)
+    fast = se.accelerate(model, x, runtimes=True)
+    close(fast(x), model(x))
+    for name in ("kernels", "onnxruntime"):
+        assert ("saturate" in fast.acceleration_report[name]["note"]) == may_saturate()
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "openvino, int8"])
+def test_a_block_in_a_runtime_follows_torchs_threads_and_leaves_none_spinning(backend, monkeypatch):
+    favour(monkeypatch, backend)
+    model = seven_bit(Small(), x := images())
+    entering, leaving = next(se.capture(model, [x]))["res.conv1"]
+    fast = se.accelerate(
+        se.extract_layers(model, x)["res.conv1"], entering, int8=True, runtimes=True
+    )
+    assert fast.backend == backend, fast.acceleration_report
+    sessions = fast._dispatcher._engine._session
+    torch.set_num_threads(2)
+    close(fast(entering), leaving, 1e-3)
+    assert sessions.cache_info().currsize == 2
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.15
