@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: test lint test-main test-second-device test-nncf2 test-random test-toolkits test-oldest demo
+.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-toolkits test-oldest demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -13,7 +13,11 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-main: .venv/ready
+# The page is tested in a browser. Without one, and no way to install it, that test is skipped.
+browser:
+	-command -v chromium || command -v google-chrome || { apt-get update -qq && apt-get install -y -qq chromium; }
+
+test-main: .venv/ready browser
 	$(call within,.venv) pytest -q -n 2 --dist loadfile
 
 test-second-device: .venv/ready

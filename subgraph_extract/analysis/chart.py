@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def along_depth(title: str, names: list[str], series: Mapping[str, Series]) -> s
             f'<text x="{_LEFT - 6}" y="{y(level)}" dy="4" text-anchor="end">{level} dB</text>'
         )
     for position in range(0, len(names), math.ceil(len(names) / _MOST_LABELS) or 1):
-        name = names[position]
+        name = _telling_part(names[position])
         short = name if len(name) <= _LABEL_LENGTH else f"…{name[1 - _LABEL_LENGTH :]}"
         place = f"translate({x(position)} {floor + 12}) rotate(-55)"
         parts.append(f'<text transform="{place}" text-anchor="end">{html.escape(short)}</text>')
@@ -63,3 +64,14 @@ def along_depth(title: str, names: list[str], series: Mapping[str, Series]) -> s
     )
     frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}"'
     return f"<p>{' &emsp; '.join(keys)}</p><svg {frame}>{''.join(parts)}</svg>"
+
+
+def _telling_part(name: str) -> str:
+    """An activation's quantizer is known by the place that its node's name starts with."""
+    place = re.sub(r"/[^/]+/\d+$", "", name)
+    return (
+        re.sub(
+            r"(pre|post)_hook__([^/]*?)__\d.*", lambda hook: "" if hook.start() else hook[2], place
+        ).strip("/")
+        or name
+    )

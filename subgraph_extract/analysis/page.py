@@ -22,7 +22,7 @@ code { background: #f0f0f0; padding: 1px 4px; overflow-wrap: anywhere } meter { 
 svg { width: 100% } svg text { font-size: 11px; fill: #444 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #ddd }
-.text { text-align: left } td:first-child { overflow-wrap: anywhere }
+.text { text-align: left } td:first-child { overflow-wrap: anywhere; width: 34% }
 th { position: sticky; top: 0; background: #fff; white-space: nowrap; cursor: pointer }
 th button { all: unset } th button:focus-visible { outline: 2px solid }
 [aria-sort=ascending]::after { content: " \\25B2" }

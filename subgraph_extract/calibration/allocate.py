@@ -60,7 +60,7 @@ def allocate_bits(
     """
     choices = _checked(choices, average_bits)
     with loading(float_model, quantized_model, mask, memory_budget) as samples:
-        samples.load(batches(source_of(float_model), data, transform), None, mirror=False)
+        samples.load(batches(source_of(float_model), data, transform), None, augment=False)
         pipeline = Pipeline(samples, None, memory_budget)
         sizes, bits, fixed = _weights(pipeline, choices)
         free = [name for name in sizes if name not in fixed]

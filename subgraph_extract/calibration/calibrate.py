@@ -54,7 +54,7 @@ def calibrate(
     reference = source_of(float_model)
     with loading(float_model, quantized_model, mask, memory_budget) as samples:
         given = None if validation_data is None else batches(reference, validation_data, transform)
-        samples.load(batches(reference, data, transform), given, mirror="scales" in steps)
+        samples.load(batches(reference, data, transform), given, augment="scales" in steps)
         pipeline = Pipeline(samples, layers, memory_budget)
         range_rows = pipeline.fit_ranges() if "ranges" in steps else []
         names = with_progress(pipeline.names, "Calibrating", progress)

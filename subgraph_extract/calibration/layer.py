@@ -132,8 +132,9 @@ class LayerCalibrator:
         if "scales" in self.steps:
             if scales.has_scale_per_row(self.op, grid):
                 grid, matrix = scales.best_widening(grid, solver, freedom)
-            matrix = solver.descend(matrix, freedom.bounds(grid))
-            grid, matrix = scales.refitted(self.op, grid, matrix, solver)
+            for _ in range(2 if grid.bits < 4 else 1):  # Coarse grids gain most from another.
+                matrix = solver.descend(matrix, freedom.bounds(grid))
+                grid, matrix = scales.refitted(self.op, grid, matrix, solver)
         return self._finished(
             Candidate(solver.descend(matrix, freedom.bounds(grid)), grid, damping)
         )

@@ -73,7 +73,7 @@ class Pipeline:
             return list(rows.values())
         probes = {models: Probe(models) for models in self.routes}
         fitted = self._histograms(
-            probes, grids, [b for b in self.samples.chosen(False) if not b.mirrored]
+            probes, grids, [b for b in self.samples.chosen(False) if not b.augmented]
         )
         judged = self._histograms(probes, grids, self.samples.judges())
         new = {name: fitted[name].best_grid(matches[name][1].has_free_zero_point) for name in grids}

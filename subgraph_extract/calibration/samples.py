@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..analysis.pairing import ModelPair, TraceCache
@@ -34,7 +35,7 @@ class Batch:
     mask: Tensor | None
     models: ModelPair
     held_out: bool = False
-    mirrored: bool = False
+    augmented: bool = False
 
 
 class Samples:
@@ -48,17 +49,15 @@ class Samples:
         self.fitted_count = self.held_out_count = 0
         self._keys = map(str, itertools.count())
 
-    def load(self, data: Iterator[Any], validation: Iterator[Any] | None, mirror: bool) -> None:
-        """With `mirror`, images are fitted a second time, flipped from left to right."""
+    def load(self, data: Iterator[Any], validation: Iterator[Any] | None, augment: bool) -> None:
+        """With `augment`, each image is also fitted flipped, and enlarged."""
         self._read(data, held_out=False)
         if validation is None:
             self._hold_out()
         else:
             self._read(validation, held_out=True)
-        for batch in self.chosen(held_out=False) if mirror else ():
-            if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
-                self._add(map_tensors(inputs, lambda x: x.flip(3)), held_out=False)
-                self.batches[-1].mirrored = True
+        if augment:
+            self._augment()
         sizes = [sum(batch.size for batch in self.chosen(held_out)) for held_out in (False, True)]
         self.fitted_count, self.held_out_count = map(sum, zip(*ranks.gather(sizes), strict=True))
 
@@ -102,6 +101,14 @@ class Samples:
         mask = mask_of(inputs, self._mask) if mask is None else mask
         self.batches.append(Batch(key, size, _checksum(inputs), mask, models, held_out))
         self.store.put(f"{key}.input", inputs)
+
+    def _augment(self) -> None:
+        """A network's last convolutions have more weights than a few images have positions."""
+        for batch in self.chosen(held_out=False):
+            if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
+                for change in (_flipped, _enlarged):
+                    self._add(map_tensors(inputs, change), held_out=False)
+                    self.batches[-1].augmented = True
 
     def _hold_out(self) -> None:
         """A quarter of the samples, or an eighth where there are many."""
@@ -157,3 +164,13 @@ def _checksum(inputs: Any) -> int:
 def _is_images(inputs: Any) -> bool:
     first, *others = tensors_of(inputs)
     return not others and first.dim() == 4 and first.is_floating_point() and first.shape[1] == 3
+
+
+def _flipped(images: Tensor) -> Tensor:
+    return images.flip(3)
+
+
+def _enlarged(images: Tensor) -> Tensor:
+    height, width = images.shape[2:]
+    middle = images[..., height // 12 : height - height // 12, width // 12 : width - width // 12]
+    return F.interpolate(middle.float(), (height, width), mode="bicubic").to(images.dtype)

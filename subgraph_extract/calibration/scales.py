@@ -12,7 +12,7 @@ from ..quantizers.grid import Grid, per_scale, product_type, spread
 from .bounds import Freedom
 from .gptq import GPTQSolver
 
-_WIDENINGS = (0.9, 1.05, 1.2, 1.4)
+_WIDENINGS = (0.9, 1.05, 1.2, 1.4, 1.7)
 """Error feedback needs more room than plain rounding does."""
 
 

@@ -176,11 +176,9 @@ class _ModelRace:
         return self.source(*args, **kwargs)
 
     def _work(self, engine: Any) -> Any:
-        return (
-            self._source(self.args, self.kwargs)
-            if engine is None
-            else engine(*self._subject.inputs)
-        )
+        if engine is None:
+            return self.module(*self.args, **self.kwargs)
+        return engine(*self._subject.inputs)
 
     @measuring
     def _objection(self, name: str, engine: Any) -> str:
