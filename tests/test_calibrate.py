@@ -97,14 +97,14 @@ COMPUTED |= {"fake_quant_ste", "fake_quant_live_observer"}
 )
 def test_every_case_gets_better(case):
     model, quantized = (Root(case.make()[0]).eval() for _ in range(2))
-    data = [x.to(case.dtype) for x in correlated(6, case.shape)]
+    data = [x.to(case.dtype) for x in correlated(6 if case.shape[1:] else 40, case.shape)]
     for module in quantized.modules():
         if isinstance(module, nn.modules.conv._ConvNd | nn.Linear):
             nn.utils.parametrize.register_parametrization(module, "weight", Coarse())
     data += [-x for x in data]
     better = se.calibrate(model, quantized, data, progress=False)
-    unseen = [x.to(case.dtype) for x in correlated(6, case.shape)]
-    if case.name == "conv_reused_without_bn":
+    unseen = [x.to(case.dtype) for x in correlated(len(data) // 2, case.shape)]
+    if case.name in ("conv_reused_without_bn", "conv_called_twice"):
         assert "shares" in better.calibration_report.rows[0]["note"]
     else:
         assert error(better, model, unseen) < error(quantized, model, unseen)

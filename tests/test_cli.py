@@ -141,7 +141,8 @@ def test_bad_checkpoints(run):
 
 @pytest.mark.parametrize("file", ["better.pt", "better.safetensors"])
 def test_calibrate_writes_a_checkpoint_that_the_other_commands_read(run, photos, file):
-    summary = run(f"calibrate {SMALL} --quantize w4a8 --data photos --batch-size 2 --output {file}")
+    data = "--data photos --validation-data photos --batch-size 2"
+    summary = run(f"calibrate {SMALL} --quantize w4a8 {data} --output {file}")
     assert summary["output_sqnr_after"] > summary["output_sqnr_before"]
     report = run(
         f"compare {SMALL} --quantized {file} --data photos --html page.html --sort isolated_sqnr"

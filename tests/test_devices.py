@@ -63,7 +63,7 @@ def test_a_device_without_float64(models, monkeypatch):
     try:
         assert se.verify(quantized, x, batchnorm="folded").ok
         assert se.compare(model, quantized, [x]).summary["output_sqnr"] > 10
-        better = se.calibrate(model, quantized, [x], progress=False)
+        better = se.calibrate(model, quantized, [x], validation_data=[x], progress=False)
         assert better.calibration_report["conv"]["changed"] > 0
     finally:
         widest_float.cache_clear()

@@ -107,13 +107,18 @@ def test_new_scales_are_stored(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("torchao qat", "computes it"), ("nncf groups", "bits")]
+    ("name", "change", "message"),
+    [
+        ("torchao qat", {"scale": 0.01}, "computes it"),
+        ("torchao qat", {"bits": 3}, "number of bits"),
+        ("nncf groups", {"bits": 3}, "bits"),
+    ],
 )
-def test_a_grid_that_has_no_place_is_refused(name, message):
+def test_a_grid_that_has_no_place_is_refused(name, change, message):
     _, quantized, (x, *_) = quantized_by(name)
     grid = se.trace(quantized, x).quantizers["layers.0.weight"].grid
     with unchanged(quantized), pytest.raises(se.ExtractionError, match=message):
-        se.write_back(quantized, {"layers.0.weight": grid.replace(bits=3)})
+        se.write_back(quantized, {"layers.0.weight": grid.replace(**change)})
 
 
 def test_the_check_can_fail_in_bfloat16():

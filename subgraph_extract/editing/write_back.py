@@ -21,7 +21,7 @@ from ..support.inputs import sample
 from ..support.models import device_of, unwrap
 from ..support.state import Undo, grad_mode, under, undoing
 from ..support.tolerances import is_close
-from .grids import no_place, plan_grid
+from .grids import no_place, plan_grid, site_of
 from .invert import Edits, invert
 from .plan import plan, sharers
 from .regions import blocks_in, plan_region
@@ -96,7 +96,8 @@ class _Writer:
         return tensor
 
     def _grid(self, quantizer: str) -> Any:
-        return self.program.quantizer(quantizer).quantizer.grid
+        match = self.program.quantizer(quantizer)
+        return match.sites[0].grid(match.tensor)
 
     def _values_to_keep(self) -> dict[str, Tensor]:
         """Where only integers are stored, a new grid needs new ones for the same values."""
@@ -108,7 +109,8 @@ class _Writer:
             values[name] = evaluate(match.tensor)
         return values
 
-    def _store_grids(self) -> bool:
+    def _wanted_grids(self) -> list[tuple[QuantizerMatch, Grid, Node | None]]:
+        """Each with its quantizer, and with the weight that it describes if it is a block's."""
         wanted: list[tuple[QuantizerMatch, Grid, Node | None]] = [
             (self.program.quantizer(name), grid, None) for name, grid in self.grids.items()
         ]
@@ -116,7 +118,10 @@ class _Writer:
             layer, grid = self.program.match(name), block.layer.grid
             if block.requantized and grid is not None:
                 wanted.append((self.program.weight_quantizer(layer), grid, layer.weight))
-        plans = [(match, plan_grid(match, grid, used)) for match, grid, used in wanted]
+        return wanted
+
+    def _store_grids(self) -> bool:
+        plans = [(x, plan_grid(x, grid, used)) for x, grid, used in self._wanted_grids()]
         self.store.tensors(self._merged([found.tensors for _, found in plans]))
         for match, found in plans:
             for setting in found.numbers:
@@ -156,16 +161,14 @@ class _Writer:
         return merged
 
     def _check_grids(self) -> None:
-        grids = [(self._grid(name), grid, name) for name, grid in self.grids.items()]
-        for name, block in self.blocks.items():
-            if block.requantized and block.layer.grid:
-                grids.append((self.program.match(name).layer.grid, block.layer.grid, name))
-        for found, grid, name in grids:
+        """By their parameters alone: stored integers may still be those of the old grid."""
+        for match, grid, used in self._wanted_grids():
+            found = site_of(match, used).grid(used or match.tensor)
             if found is None or not is_same(found, grid):
                 raise ExtractionError(
-                    f"After writing, {name!r} did not have the new grid, so nothing was kept. Its "
-                    "toolkit may fix its zero point, its bits or the sign of its scale, or an "
-                    "observer may be on."
+                    f"After writing, {match.name!r} did not have the new grid, so nothing was "
+                    "kept. Its toolkit may fix its zero point, its bits or the sign of its scale, "
+                    "or an observer may be on."
                 )
 
     def _check(self, values: dict[str, Tensor]) -> None:

@@ -19,7 +19,7 @@ from ..support.models import NNCF_HOOKS
 from ..support.trees import leaves, map_leaves
 
 _HOOK = re.compile(rf"{NNCF_HOOKS}\.(\w+_hook)s\.([^.]+)\.(\d+)")
-_PLACES = (torch.device, torch.dtype)
+_PLACES = frozenset({torch.device, torch.dtype})
 
 
 class Builder:
@@ -61,15 +61,14 @@ class Builder:
             name = (prefix or "/") + (label or kind)
             name = f"{name}/{self._next('node', name)}"
         index = len(self.tape.nodes)
-        node = Node(index, name, kind, call=call.name, **{"base": index, **fields})
+        node = Node(index, name, kind, call=call.name, base=index, **fields)
         self.tape.nodes.append(node)
         return node
 
-    def add(self, call: ops.NormalizedCall, label: str = "", writes: Iterable[Node] = ()) -> Node:
-        """Append a call whose tensors are given as nodes. It `writes` these, beside any it says."""
+    def add(self, call: ops.NormalizedCall, label: str = "", written: Iterable[Node] = ()) -> Node:
+        """Append a call whose tensors are given as nodes. It overwrites the `written` ones."""
         if self._texts and call.kind not in ("size", "arithmetic", "guard"):
             self._pin_texts()
-        written = [x for x in (*leaves(ops.written(call)), *writes) if isinstance(x, Node)]
         found = leaves((call.args, call.kwargs))
         inputs = tuple({leaf: None for leaf in found if isinstance(leaf, Node)})
         depends = max((source.depends for source in inputs), default=Depends.NOTHING)
@@ -80,7 +79,8 @@ class Builder:
             args=call.args,
             kwargs=call.kwargs,
             inputs=inputs,
-            names_device=call.kind not in ops.QUANTIZERS and any(type(x) in _PLACES for x in found),
+            names_device=call.kind not in ops.QUANTIZERS
+            and not _PLACES.isdisjoint(map(type, found)),
             depends=Depends.DATA if ops.is_random(call) else depends,
             writes=tuple({x.base: None for x in written}),
         )
@@ -105,7 +105,8 @@ class Builder:
         args, kwargs = map_leaves(
             (args, kwargs), lambda x: self.current(x) if isinstance(x, Node) else x
         )
-        node = self.add(ops.normalize_call(function, args, kwargs))
+        call = ops.normalize_call(function, args, kwargs)
+        node = self.add(call, "", [x for x in leaves(ops.written(call)) if isinstance(x, Node)])
         first = node.args[0] if node.args else None
         if ops.describes(node):
             node.depends = min(node.depends, Depends.SIZES)
@@ -115,6 +116,8 @@ class Builder:
 
     def current(self, node: Node) -> Node:
         """The node for a tensor as it is now, after any writes to its memory."""
+        if not self._last_write:
+            return node
         stale, node = node, self._refreshed.get(node, node)
         write = self._last_write.get(node.base)
         if write is None or write.index <= node.index:

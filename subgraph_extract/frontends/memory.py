@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,43 +12,41 @@ from ..graph.node import Node
 from .modes import version_of
 from .subclasses import is_wrapper
 
-
-class Binding(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    node: Node
-    version: int
-    position: int
-    """The length of the tape when the tensor had that version."""
+Binding = tuple[weakref.ref[Tensor], Node, int, int]
+"""A tensor, its node, its version, and the length of the tape when it had that version."""
 
 
 class Memory:
     def __init__(self) -> None:
         self._bindings: dict[int, Binding] = {}
-        self._views: weakref.WeakKeyDictionary[Any, list[tuple[Any, Node]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._views: dict[int, tuple[weakref.ref[Any], list[tuple[Any, Node]]]] = {}
         self._journal: dict[int, tuple[Tensor, Tensor]] = {}
 
     def look_up(self, tensor: Tensor) -> Binding | None:
         binding = self._bindings.get(id(tensor))
-        return binding if binding and binding.tensor() is tensor else None
+        return binding if binding and binding[0]() is tensor else None
 
     def point(self, tensor: Tensor, node: Node, position: int) -> None:
-        self._bindings[id(tensor)] = Binding(
-            weakref.ref(tensor), node, version_of(tensor), position
-        )
+        self._bindings[id(tensor)] = weakref.ref(tensor), node, version_of(tensor), position
 
     def add_view(self, tensor: Tensor, node: Node) -> None:
         """Note where a node's values lie. Its base is that of the first node in this memory."""
-        if is_dense(tensor):
-            views = self._views.setdefault(tensor.untyped_storage(), [])
-            node.base = views[0][1].base if views else node.base
-            views.append((_geometry(tensor), node))
+        if not is_dense(tensor):
+            return
+        storage = tensor.untyped_storage()
+        entry = self._views.get(id(storage))
+        if entry is None or entry[0]() is not storage:
+            self._views[id(storage)] = weakref.ref(storage), [(_geometry(tensor), node)]
+        else:
+            node.base = entry[1][0][1].base
+            entry[1].append((_geometry(tensor), node))
 
     def sharers(self, tensor: Tensor) -> list[tuple[bool, Node]]:
         """The nodes in a tensor's memory, latest first, each with whether it is the same view."""
-        views = self._views.get(tensor.untyped_storage(), []) if is_dense(tensor) else []
-        return [(geometry == _geometry(tensor), node) for geometry, node in reversed(views)]
+        entry = self._views.get(id(tensor.untyped_storage())) if is_dense(tensor) else None
+        if entry is None or entry[0]() is not tensor.untyped_storage():
+            return []
+        return [(geometry == _geometry(tensor), node) for geometry, node in reversed(entry[1])]
 
     def back_up(self, constant: Node) -> bool:
         """Returns whether this is the first copy."""

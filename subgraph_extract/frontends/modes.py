@@ -93,4 +93,7 @@ def inside_autograd_function() -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """A count of the writes to a tensor and its views."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor has none.
+        return 0

@@ -31,6 +31,7 @@ _UNSEEN = (
 _DRAWN = "Python code draws a random number here; draw it with torch, or take it out of eval mode"
 _COUNTED = {"unbind", "split", "chunk", "tensor_split", "unsafe_chunk", "unsafe_split"}
 _COUNTED |= {"hsplit", "vsplit", "dsplit"}
+_NUMBERS = frozenset({int, float, bool, type(None)})
 Operands = list[tuple[Node, Tensor]]
 
 
@@ -76,12 +77,16 @@ class Recorder(TorchFunctionMode):
         self.builder.tape.inputs.append(node)
         return self.bind(tensor, node)
 
-    def add_constant(self, tensor: Tensor, name: str = "") -> Node:
+    def add_constant(self, tensor: Tensor, name: str = "", stand_in: Tensor | None = None) -> Node:
+        """Code that gets a `stand_in` may still reach the tensor itself, by a closure."""
         if subclasses.is_wrapper(tensor):
             return self.bind(tensor, subclasses.lower_weight(self.builder, tensor, name))
         parameter = isinstance(tensor, torch.nn.Parameter)
         node = self.builder.append("constant", name, value=tensor.data, parameter=parameter)
-        return self.bind(tensor, node)
+        if stand_in is None:
+            return self.bind(tensor, node)
+        self.memory.point(tensor, node, node.index)
+        return self.bind(stand_in, node)
 
     def bind(self, tensor: Tensor, node: Node) -> Node:
         """From now on, this tensor object stands for `node`."""
@@ -94,16 +99,16 @@ class Recorder(TorchFunctionMode):
 
     def node_of(self, value: Any) -> Any:
         """The node for a tensor or symbol as it is now. Other values stand for themselves."""
-        if isinstance(value, Symbol):
-            return value.source
         if not isinstance(value, Tensor):
-            return value
-        binding = self.memory.look_up(value)
-        node = binding.node if binding else self._adopt(value)
-        if binding and binding.version != modes.version_of(value):
-            if not self.builder.written_since(node, binding.position):
-                self.builder.add_opaque([node], _UNSEEN, writes=(node.base,))
-            self.memory.point(value, node, len(self.builder.tape.nodes))
+            return value.source if isinstance(value, Symbol) else value
+        if (binding := self.memory.look_up(value)) is None:
+            node = self._adopt(value)
+        else:
+            _, node, version, position = binding
+            if version != modes.version_of(value):
+                if not self.builder.written_since(node, position):
+                    self.builder.add_opaque([node], _UNSEEN, writes=(node.base,))
+                self.memory.point(value, node, len(self.builder.tape.nodes))
         node = self.builder.current(node)
         self.on_value(node, value)
         return node
@@ -113,11 +118,11 @@ class Recorder(TorchFunctionMode):
         if modes.inside_transform():
             return {}
         with self.paused():
-            found = named_tensors(values, Tensor | Node)
-            nodes = {name: self.builder.current(self.node_of(x)) for name, x in found.items()}
-            for name, node in nodes.items():
-                if node.depends is Depends.SIZES:
-                    self._keep_value(node, found[name])
+            found, nodes = named_tensors(values, (Tensor, Node)), {}
+            for name, x in found.items():
+                nodes[name] = self.builder.current(x) if isinstance(x, Node) else self.node_of(x)
+                if nodes[name].depends is Depends.SIZES:
+                    self._keep_value(nodes[name], x)
             if call is not None:
                 self.on_boundary(call, side, found)
         return nodes
@@ -148,15 +153,19 @@ class Recorder(TorchFunctionMode):
         ):
             last = rewrites.REWRITES[name](name, self._helper, self._depends, *args, **kwargs)
         call, operands = self._normalized(*(last or (function, args, kwargs)))
-        args, kwargs = map_leaves((args, kwargs), plain)
+        if self.builder.symbols:
+            args, kwargs = map_leaves((args, kwargs), plain)
         declared = [node for node in leaves(ops.written(call)) if isinstance(node, Node)]
-        self._back_up([node for node, _ in operands] if name in reads.EXPORTS else declared)
+        if declared or name in reads.EXPORTS:
+            self._back_up(declared or [node for node, _ in operands])
         run = run or (lambda: function(*args, **kwargs))
         result, writes, is_random = self._watch(run, call, operands)
-        outputs = result if isinstance(result, tuple | list) else [result]
-        if not (declared or writes or any(isinstance(y, Tensor) for y in leaves(outputs))):
+        gives_tensors = isinstance(result, Tensor) or any(
+            isinstance(y, Tensor) for y in leaves(result)
+        )
+        if not (declared or writes or gives_tensors):
             return self.reads.follow(name, call, result)
-        node = self.builder.add(call, label or _label(function, kwargs), writes)
+        node = self.builder.add(call, label or _label(function, kwargs), declared + writes)
         if is_random:
             node.depends = Depends.DATA
         self._annotate(node, operands)
@@ -179,6 +188,8 @@ class Recorder(TorchFunctionMode):
         operands: Operands = []
 
         def to_node(value: Any) -> Any:
+            if type(value) in _NUMBERS:
+                return value
             node = self.node_of(value)
             if isinstance(value, Tensor):
                 operands.append((node, value))

@@ -25,6 +25,7 @@ from ..support.snapshot import Snapshot
 from ..support.trees import leaves, named_tensors
 from . import modes
 from .recorder import Recorder
+from .subclasses import is_wrapper
 
 # Parameters above this size share memory with the source; the recorder undoes writes to them.
 _COPIED_ELEMENTS = 4096
@@ -86,14 +87,7 @@ class Sandbox:
         self.snapshot.skip(modules)
         observing = {c for m in modules if is_a(m, "FakeQuantizeBase") for c in m.children()}
         with self.recorder.paused():
-            for path, module in found:
-                attributes = self._isolate(module, path)
-                if inner := inner_module(module):
-                    attributes["forward"] = inner
-                elif is_a(module, "ObserverBase") and module not in observing:
-                    attributes["forward"] = _unchanged
-                scoped = functools.partial(self._call, module, path)
-                attributes["_compiled_call_impl"] = scoped if path and not inner else None
+            self.recorder.watcher.without(self._isolate_all, found, observing)
         set_eval(modules)
         if self.conditions.other_draws:
             self.snapshot.shift_draws()
@@ -107,15 +101,14 @@ class Sandbox:
                 f"{name!r} is on the meta device or uninitialised, so it has no values. "
                 "Load the weights, or run a lazy model once, and then extract."
             )
-        node, twin = self.recorder.add_constant(tensor, name), tensor
-        is_plain = type(tensor) is Tensor or issubclass(type(tensor), nn.Parameter)
-        if is_plain and node.kind == "constant":
-            shared = node.parameter and tensor.numel() > _COPIED_ELEMENTS
-            twin = node.value.data if shared else node.value.clone()
-            if node.parameter:
+        twin, is_parameter = tensor, issubclass(type(tensor), nn.Parameter)
+        if type(tensor) is Tensor or (is_parameter and not is_wrapper(tensor)):
+            shared = is_parameter and tensor.numel() > _COPIED_ELEMENTS
+            twin = tensor.data if shared else tensor.data.clone()
+            if is_parameter:
                 twin = Tensor._make_subclass(type(tensor), twin, False)
             vars(twin).update(vars(tensor))
-            self.recorder.bind(twin, node)
+        self.recorder.add_constant(tensor, name, None if twin is tensor else twin)
         self._stand_ins[id(tensor)] = tensor, twin
         return twin
 
@@ -143,24 +136,30 @@ class Sandbox:
             self._held.clear()
             _released.notify_all()
 
+    def _isolate_all(self, found: list[tuple[str, nn.Module]], observing: set[nn.Module]) -> None:
+        for path, module in found:
+            attributes = self._isolate(module, path)
+            if inner := inner_module(module):
+                attributes["forward"] = inner
+            elif is_a(module, "ObserverBase") and module not in observing:
+                attributes["forward"] = _unchanged
+            scoped = functools.partial(self._call, module, path)
+            attributes["_compiled_call_impl"] = scoped if path and not inner else None
+
     def _isolate(self, module: nn.Module, path: str) -> dict[str, Any]:
         if isinstance(module, torch.jit.ScriptModule):
             raise ExtractionError(
                 f"{path or 'The model'!r} is TorchScript, whose calls cannot be seen. "
                 "Pass the module that it was made from."
             )
-        attributes, prefix, others = dict(vars(module)), f"{path}." if path else "", []
-        for key, value in attributes.items():
-            if key in ("_parameters", "_buffers"):
-                attributes[key] = {
-                    name: tensor if tensor is None else self.stand_in(tensor, prefix + name)
-                    for name, tensor in value.items()
-                }
-            elif isinstance(value, Tensor):
-                attributes[key] = self.stand_in(value, prefix + key)
-            else:
-                others.append(value)
-        self.snapshot.take(others)
+        attributes, prefix = dict(vars(module)), f"{path}." if path else ""
+        for key in ("_parameters", "_buffers"):
+            attributes[key] = {
+                name: tensor if tensor is None else self.stand_in(tensor, prefix + name)
+                for name, tensor in attributes[key].items()
+            }
+        for key, value in self.snapshot.take_attributes(attributes, ("_parameters", "_buffers")):
+            attributes[key] = self.stand_in(value, prefix + key)
         self._saved[module] = vars(module)
         object.__setattr__(module, "__dict__", attributes)
         return attributes
@@ -180,7 +179,7 @@ class Sandbox:
 
     def _needed(self, entering: dict[str, Node], arguments: Any, call: Call) -> dict[str, Node]:
         """Without the tensors that an object, such as a cache, carried through the call unused."""
-        if not any("." in name for name in entering):
+        if "." not in "".join(entering):
             return entering
         direct = {id(x) for x in leaves(arguments)}
         carried = {k for k, x in named_tensors(arguments).items() if id(x) not in direct}

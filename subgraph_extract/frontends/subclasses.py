@@ -13,10 +13,16 @@ from ..graph.node import Depends, Node
 from ..support.tolerances import is_close
 from .builder import Builder
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def is_wrapper(tensor: Any) -> bool:
     """Whether a tensor's values are kept in other tensors, in a format of its own."""
-    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+    return (
+        type(tensor) not in _PLAIN
+        and hasattr(tensor, "__tensor_flatten__")
+        and not tensor.is_nested
+    )
 
 
 def lower_weight(builder: Builder, weight: Any, name: str) -> Node:

@@ -136,10 +136,10 @@ def replace_survivors(builder: Builder) -> None:
     alive = [symbol for reference in builder.symbols if (symbol := reference()) is not None]
     builder.symbols.clear()
     if alive:
-        _replace(alive, [symbol.value for symbol in alive])
+        _swap_everywhere(alive, [symbol.value for symbol in alive])
 
 
-def _replace(old: list[Any], new: list[Any]) -> None:
+def _swap_everywhere(old: list[Any], new: list[Any]) -> None:
     """A tuple cannot change, so it is replaced in turn."""
     swaps = dict(zip(map(id, old), new, strict=True))
     tuples, arguments = [], tuple(old)
@@ -166,6 +166,6 @@ def _replace(old: list[Any], new: list[Any]) -> None:
                     entries[swaps.get(id(key), key)] = swaps.get(id(item), item)
     if tuples:
         rows = [[swaps.get(id(item), item) for item in x] for x in tuples]
-        _replace(
+        _swap_everywhere(
             tuples, [getattr(x, "_make", type(x))(y) for x, y in zip(tuples, rows, strict=True)]
         )

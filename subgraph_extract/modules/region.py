@@ -79,7 +79,8 @@ class Region(Versioned, nn.Module):
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The inputs in order. They may come in containers, as the source took them."""
-        inputs, names = list[Any](), self.input_names
+        inputs: list[Any] = []
+        names = self.input_names
         for arg in args:
             inputs += [arg] if isinstance(arg, Tensor | fx.Proxy) else tensors_in(arg)
         named = named_tensors(kwargs) if kwargs else {}

@@ -7,8 +7,8 @@ import functools
 import pickle
 import random
 import types
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from .state import Undo
 from .trees import attributes_of, is_record
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_CONTAINERS = frozenset({dict, OrderedDict, set, list})
 
 
 class _Generator(NamedTuple):
@@ -59,13 +60,26 @@ class Snapshot:
         pending = [values]
         while pending:
             for value in pending.pop():
-                if type(value) in _ATOMS:
-                    continue
-                if isinstance(value, dict | set | list) and not value:  # A module has a dozen.
-                    self._empty.append(value)
-                elif id(value) not in self._seen:
+                if type(value) is tuple:
+                    pending.append(value)
+                elif type(value) not in _ATOMS and id(value) not in self._seen:
                     self._seen[id(value)] = value
                     pending.append(self._remember(value))
+
+    def take_attributes(self, attributes: dict[str, Any], skipped: Collection[str]) -> list[Any]:
+        """Those of a module, of which a dozen are empty. Returns the named tensors, untaken."""
+        tensors, others = [], []
+        for key, value in attributes.items():
+            if type(value) in _ATOMS or key in skipped:
+                continue
+            if type(value) in _CONTAINERS and not value:
+                self._empty.append(value)
+            elif isinstance(value, Tensor):
+                tensors.append((key, value))
+            else:
+                others.append(value)
+        self.take(others)
+        return tensors
 
     def drew(self) -> bool:
         """Whether a generator of Python's or NumPy's was used since the last time of asking."""

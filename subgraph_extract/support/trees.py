@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,19 +29,34 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to everything inside the containers that torch's calls take."""
     if not isinstance(value, _CALL_CONTAINERS):
         return function(value)
-    if isinstance(value, list):
-        return [map_leaves(item, function) for item in value]
-    if isinstance(value, tuple):
-        return tuple([map_leaves(item, function) for item in value])
     if isinstance(value, dict):
-        return {key: map_leaves(item, function) for key, item in value.items()}
-    return slice(*map_leaves([value.start, value.stop, value.step], function))
+        return dict(zip(value, _mapped(value.values(), function), strict=True))
+    if isinstance(value, slice):
+        return slice(*_mapped((value.start, value.stop, value.step), function))
+    items = _mapped(value, function)
+    return items if isinstance(value, list) else tuple(items)
+
+
+def _mapped(items: Iterable[Any], function: Callable[[Any], Any]) -> list[Any]:
+    return [
+        map_leaves(x, function) if isinstance(x, _CALL_CONTAINERS) else function(x) for x in items
+    ]
 
 
 def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(value, found.append)
+    _collect((value,), found)
     return found
+
+
+def _collect(items: Iterable[Any], found: list[Any]) -> None:
+    for item in items:
+        if not isinstance(item, _CALL_CONTAINERS):
+            found.append(item)
+        elif isinstance(item, slice):
+            _collect((item.start, item.stop, item.step), found)
+        elif item:
+            _collect(item.values() if isinstance(item, dict) else item, found)
 
 
 def is_record(value: object) -> bool:
@@ -118,6 +133,14 @@ def map_tensors(
 
 def named_tensors(value: Any, kind: Any = Tensor) -> dict[str, Any]:
     """By names such as "mask" and "features.0", in the order in which a recording numbers them."""
+    if isinstance(value, kind):  # What most modules give, and take, needs no walk.
+        return {"": value}
+    if (
+        type(value) is dict
+        and len(value) == 1
+        and isinstance(only := next(iter(value.values())), kind)
+    ):
+        return {str(next(iter(value))): only}
     found = keyed_leaves(value)
     return {".".join(map(str, keys)): leaf for keys, leaf in found if isinstance(leaf, kind)}
 
