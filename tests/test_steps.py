@@ -18,6 +18,7 @@ from .helpers import (
     Rounder,
     Small,
     compressed,
+    images,
     llama,
     mlp,
     nncf_quantized,
@@ -29,6 +30,7 @@ from .helpers import (
     unchanged,
 )
 from .test_calibrate import correlated
+from .test_shipping import seven_bit
 from .test_weight_formats import RECIPES, quantized_by
 
 
@@ -158,3 +160,12 @@ def test_bits_that_cannot_be_allocated_are_refused():
     for quantized, average, message in trials:
         with pytest.raises(se.ExtractionError, match=message):
             se.allocate_bits(model, quantized, data, average_bits=average, progress=False)
+
+
+@pytest.mark.parametrize("steps", [["rounding"], ["scales"], ["scales", "rounding", "bias"]])
+def test_seven_bit_weights_keep_their_headroom(steps):
+    model, x = Small(), images(16)
+    better = se.calibrate(model, seven_bit(model, x), [x], steps=steps, validation_data=[x])
+    assert any(row["changed"] for row in better.calibration_report)
+    for layer in se.trace(better, x).layers:
+        assert layer.grid.bits == 8 and layer.grid.integers().abs().max() <= 64

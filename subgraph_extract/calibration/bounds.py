@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -78,6 +79,13 @@ class Freedom:
             self._pinned |= (steps == least) | (steps == most)
         nudged = torch.where(steps == 0, torch.where(high > 0, 1, -1), steps).clamp(low, high)
         self._pinned |= unreachable(torch.where(self._pinned, steps, nudged))  # A mask prunes them.
+
+
+def usable(grid: Grid) -> Grid:
+    """Weights that use 7 of their 8 bits keep to them, or kernels without VNNI would saturate."""
+    if grid.bits != 8 or grid.zero_point.any() or not 32 < grid.integers().int().abs().max() <= 64:
+        return grid
+    return dataclasses.replace(grid, qmin=max(grid.qmin, -64), qmax=64)
 
 
 def _follows_weight(site: Site) -> bool:

@@ -22,7 +22,7 @@ from ..quantizers.find import constant_grid
 from ..quantizers.grid import Grid, with_integers
 from ..report import Row
 from . import scales
-from .bounds import Freedom
+from .bounds import Freedom, usable
 from .gptq import GPTQSolver, NormalEquations, Regularization
 from .hessian import Blocking
 from .objective import ROWS_PER_COLUMN, Example, Objective
@@ -117,7 +117,7 @@ class LayerCalibrator:
         )
 
     def _new_weight(self, can_choose: bool) -> Candidate | None:
-        grid, freedom = self.current.grid, self._freedom()
+        grid, freedom = self.current.grid and usable(self.current.grid), self._freedom()
         equations = self.goal.equations(centred="bias" in self.steps)
         assert grid is not None
         if "rounding" not in self.steps:
@@ -165,11 +165,14 @@ class LayerCalibrator:
 
     def _finished(self, candidate: Candidate) -> Candidate:
         """On its grid. A channel that its batch norm multiplies by zero keeps its weights."""
-        muted, grid = (self.goal.gain == 0).view(self.op.groups, -1, 1), candidate.grid
-        assert grid is not None
+        muted = (self.goal.gain == 0).view(self.op.groups, -1, 1)
+        grid, whole = candidate.grid, self.current.grid
+        assert grid is not None and whole is not None
         weight = self.op.weight(torch.where(muted, self.current.matrix, candidate.matrix))
         snapped = grid.snap(weight).to(self.block.weight.dtype).to(weight.dtype)
-        return candidate._replace(matrix=self.op.matrix(snapped))
+        if "scales" in self.steps:
+            whole = dataclasses.replace(grid, qmin=whole.qmin, qmax=whole.qmax)
+        return candidate._replace(matrix=self.op.matrix(snapped), grid=whole)
 
     def _bias(self, matrix: Tensor) -> Tensor:
         return (
