@@ -7,6 +7,7 @@ import math
 import pickle
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -301,3 +302,19 @@ def test_a_block_keeps_nothing_else_alive():
 def test_a_graph_keeps_no_activations():
     sizes = [len(pickle.dumps(se.trace(Small(), images(count)))) for count in (1, 64)]
     assert sizes[1] < sizes[0] + 1000
+
+
+def test_state_in_a_thread_local_is_put_back():
+    class State(threading.local):
+        def __init__(self):
+            self.calls = 0
+
+    class Counting(nn.Conv2d):
+        def forward(self, x):
+            self.state.calls, self.state.last = self.state.calls + 1, x
+            return super().forward(x)
+
+    model = Counting(3, 4, 1)
+    model.state = State()
+    assert len(se.trace(model, torch.randn(1, 3, 4, 4)).layers) == 1
+    assert vars(model.state) == {"calls": 0}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import pickle
 import random
@@ -153,10 +152,21 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _reassign(record: Any, attributes: dict[str, Any]) -> None:
+    """Past the class's own `__setattr__`, which may refuse, or do more."""
     now = attributes_of(record)
     for name in now.keys() - attributes.keys():
-        object.__delattr__(record, name)
+        if _is_slot(record, name):
+            object.__delattr__(record, name)
+        else:
+            del vars(record)[name]
     for name, value in attributes.items():
-        if name not in now or now[name] is not value:
-            with contextlib.suppress(AttributeError):  # A property of the same name hides it.
-                object.__setattr__(record, name, value)
+        if name in now and now[name] is value:
+            continue
+        if _is_slot(record, name):
+            object.__setattr__(record, name, value)
+        else:
+            vars(record)[name] = value
+
+
+def _is_slot(record: Any, name: str) -> bool:
+    return isinstance(getattr(type(record), name, None), types.MemberDescriptorType)
