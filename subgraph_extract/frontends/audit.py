@@ -18,6 +18,7 @@ from ..graph.node import Depends, Node, Tape, ancestors
 from ..support.state import keep_rng, under
 from ..support.tolerances import is_close
 from .memory import is_dense
+from .nncf2 import unhooked
 from .recorder import Recorder
 
 REASON = (
@@ -54,7 +55,9 @@ class Audit(Recorder):
         expected = self._expected.pop((call, side), {})
         for name, node in sorted(expected.items(), key=lambda item: item[1].index):
             if node.depends and node not in self._judged:
-                self.watcher.without(under(keep_rng)(self._judge), node, tensors.get(name))
+                self.watcher.without(
+                    under(keep_rng, unhooked)(self._judge), node, tensors.get(name)
+                )
 
     def _judge(self, node: Node, truth: Tensor | None) -> None:
         found = ancestors([node], lambda n: n in self._judged or n.depends is not Depends.DATA)

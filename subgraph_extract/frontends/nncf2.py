@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..graph import ops
 from ..graph.node import Node, Tape
 from ..support.inputs import Arguments, sample, specs_of
 from ..support.models import device_of
+from ..support.state import Undo
 
 
 def stored_inputs(network: Any) -> Arguments:
@@ -30,3 +32,12 @@ def add_names(network: Any, tape: Tape) -> None:
         nodes = tape.inputs if operation == "nncf_model_input" else made[path, operation.strip("_")]
         if count.isdigit() and int(count) < len(nodes):
             tape.aliases[legacy.node_name] = nodes[int(count)]
+
+
+def unhooked(undo: Undo) -> None:
+    """While a network runs, NNCF 2 would count our calls as its own, and quantize their results."""
+    module: Any = sys.modules.get("nncf.torch.dynamic_graph.context")
+    context = getattr(module, "get_current_context", lambda: None)()
+    if context is not None and context.is_tracing:
+        undo.append(context.enable_tracing)
+        context.disable_tracing()
