@@ -160,6 +160,10 @@ def whole(model, inputs, **options):
     return se.extract_model(model, [""], [""], example_inputs=inputs, **options)
 
 
+def calibrated(*arguments, **options):
+    return se.calibrate(*arguments, progress=False, **options)
+
+
 def by_torchao(model, config):
     from torchao.quantization import quantize_
 

@@ -16,6 +16,7 @@ from .helpers import (
     Net,
     Rounder,
     Small,
+    calibrated,
     compressed,
     images,
     llama,
@@ -28,10 +29,6 @@ from .helpers import (
     tokens,
     unchanged,
 )
-
-
-def calibrated(*arguments, **options):
-    return se.calibrate(*arguments, progress=False, **options)
 
 
 def test_smooth_quant_is_allowed_for():

@@ -17,6 +17,7 @@ from .helpers import (
     Net,
     Rounder,
     Small,
+    calibrated,
     compressed,
     images,
     llama,
@@ -32,10 +33,6 @@ from .helpers import (
 from .test_calibrate import correlated
 from .test_shipping import seven_bit
 from .test_weight_formats import RECIPES, quantized_by
-
-
-def calibrated(*arguments, **options):
-    return se.calibrate(*arguments, progress=False, **options)
 
 
 def with_bits(quantized, x, **bits):
