@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
+from benchmarks import models as benchmark_models
 
 from .cases import _randomise
 
@@ -84,6 +85,11 @@ def nncf_quantized(model, data, bits=8, **advanced):
     advanced.setdefault("disable_bias_correction", True)
     options["advanced_parameters"] = nncf.AdvancedQuantizationParameters(**advanced)
     return nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data), **options)
+
+
+def seven_bit(model, x):
+    """With random statistics, and weights on which no integer kernel saturates."""
+    return benchmark_models.seven_bit(randomised(model), x)
 
 
 def nncf_graph(model, x):

@@ -21,12 +21,12 @@ from .helpers import (
     pt2e,
     rounded,
     sentences,
+    seven_bit,
     sqnr,
     unchanged,
     whole,
 )
 from .test_accelerate import favour, on_x86
-from .test_shipping import seven_bit
 
 SOURCES = {
     "float": lambda x: Small(),

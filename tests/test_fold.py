@@ -12,7 +12,18 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import subgraph_extract as se
 
 from .cases import CASES, BatchNormSiLU
-from .helpers import Net, Small, close, flat, images, nncf_quantized, pt2e, randomised, unchanged
+from .helpers import (
+    Net,
+    Small,
+    close,
+    flat,
+    images,
+    nncf_quantized,
+    pt2e,
+    randomised,
+    unchanged,
+    whole,
+)
 from .test_cases import INEXPRESSIBLE, decomposed, exported, symbolic
 
 pytestmark = pytest.mark.filterwarnings("ignore:These batch norms")
@@ -138,6 +149,13 @@ def test_an_nncf_model_is_left_as_it_is():
     model = nncf_quantized(Small(), [x := images()])
     with pytest.warns(UserWarning, match="fold before you quantize"):
         assert torch.equal(se.fold_batchnorm(model, x)(x), model(x))
+
+
+def test_a_region_of_an_nncf_model_is_not_taken_for_one():
+    model = nncf_quantized(Small(), [x := images()])
+    folded = se.fold_batchnorm(whole(model, x), x)
+    assert not any("NNCF" in row["note"] for row in folded.fold_report)
+    close(folded(x), model(x))
 
 
 def mixed():

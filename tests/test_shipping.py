@@ -33,18 +33,13 @@ from .helpers import (
     randomised,
     rounded,
     sentences,
+    seven_bit,
     tokens,
     whole,
 )
 from .test_onnx import run, stored_weights
 
 both_runtimes = pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
-
-
-def seven_bit(model, x):
-    import nncf
-
-    return nncf_quantized(randomised(model), [x], overflow_fix=nncf.OverflowFix.ENABLE)
 
 
 def signed_before_a_pool():
@@ -98,6 +93,21 @@ def test_batch_norms_are_folded_so_that_integer_kernels_run(runtime, path):
         assert report.ok and [row["name"] for row in report] == LAYERS, report
         counts.append(report.summary["integer_layers"])
     assert counts[0] >= max(3, counts[1])
+
+
+@pytest.mark.parametrize(
+    "activation, limits",
+    [(nn.ReLU(), (-128, 127)), (nn.ReLU6(), (0, 255)), (nn.ReLU(), (0, 15))],
+    ids=["signed", "wider than its clip", "4 bits"],
+)
+def test_a_clip_before_the_quantizer_does_not_stop_integer_kernels(activation, limits, path):
+    layers = Rounder(0.1, 0, 255), nn.Conv2d(3, 8, 3), activation, Rounder(0.07, *limits), nn.Tanh()
+    model, x = rounded(nn.Sequential(*layers), 7), 8 * images().abs()
+    se.export_onnx(model, x, path, signed=False)
+    reports = [se.verify_onnx(model, x, path, runtime=name) for name in ("onnxruntime", "openvino")]
+    assert all(reports) and [report.summary["integer_layers"] for report in reports] == [1, 1]
+    assert all(report.summary["output_sqnr"] > 50 for report in reports)
+    assert (run(path, x) - model(x)).abs().mean() < 1e-3
 
 
 def test_a_folded_region_and_a_block_are_proved(path):

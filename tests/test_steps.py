@@ -26,12 +26,12 @@ from .helpers import (
     pt2e,
     rounded,
     sentences,
+    seven_bit,
     sqnr,
     tokens,
     unchanged,
 )
 from .test_calibrate import correlated
-from .test_shipping import seven_bit
 from .test_weight_formats import RECIPES, quantized_by
 
 

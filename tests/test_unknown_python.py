@@ -238,3 +238,9 @@ def test_a_check_that_failed_or_checked_nothing_is_false():
 def test_a_guarded_region_survives_export():
     model, x = after_conv(lambda y: y if y.mean() > -9 else -y), images()
     close(torch.export.export(whole(model, x), (x,)).module()(x), model(x))
+
+
+def test_what_the_second_run_could_not_check_is_refused(monkeypatch):
+    monkeypatch.setattr("subgraph_extract.frontends.audit._is_plain", lambda *_: 1 / 0)
+    with pytest.raises(se.ExtractionError, match=r"could not be compared.*ZeroDivisionError"):
+        whole(Small(), images())

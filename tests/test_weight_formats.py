@@ -11,6 +11,7 @@ from torchao.quantization import qat
 
 import subgraph_extract as se
 from subgraph_extract.frontends.rewrites import REWRITES
+from subgraph_extract.speed.timing import peak_bytes
 
 from .helpers import by_torchao, close, compressed, mlp, sqnr, tokens, unchanged, whole
 
@@ -150,3 +151,12 @@ def test_other_formats_extract_without_a_grid_or_are_skipped():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(REWRITES, "linear", lambda *_: None)
         assert "Int8Tensor" in se.trace(odd, x).skipped["layers.0"]
+
+
+def test_a_graph_holds_packed_weights_as_they_are_stored():
+    data = [tokens(2, 256)]
+    model = compressed(mlp(*[256] * 17), data, "INT4_ASYM", all_layers=True, group_size=64)
+    assert (
+        peak_bytes(lambda: se.trace(model, data[0]), torch.device("cpu")) < 16 * 256 * 256 * 4 / 2
+    )
+    close(whole(se.trace(model, data[0]), None)(data[0]), model(data[0]), 0)

@@ -57,8 +57,7 @@ def compare(
             if name not in meters:
                 meters[name] = _LayerMeter(pair)
             meters[name].add(models, pair, cursors, counting)
-        results = models.quantized.finish(cursors[1]), models.reference.finish(cursors[0])
-        outputs.add(models.reference.outputs, *results, counting)
+        models.finish(cursors, outputs, counting)
     rows = [
         {"name": name, "depth": depth, **meter.row()}
         for depth, (name, meter) in enumerate(meters.items())

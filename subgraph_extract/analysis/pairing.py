@@ -23,6 +23,7 @@ from ..support.models import device_of, is_a, modules_by_path
 from ..support.trees import map_tensors
 from . import wiring
 from .layer_pair import LayerPair
+from .outputs import OutputMeter
 from .replay import Replay
 from .rescaling import Rescaling, WeightPair
 
@@ -52,6 +53,13 @@ class ModelPair:
     def start(self, batch: Any) -> tuple[Cursor, Cursor]:
         reference, quantized = self.inputs(batch)
         return self.reference.start(reference), self.quantized.start(quantized)
+
+    def finish(
+        self, cursors: tuple[Cursor, Cursor], meter: OutputMeter, mask: Tensor | None
+    ) -> None:
+        """Run both models to their end, and add their outputs to `meter`."""
+        expected, actual = self.reference.finish(cursors[0]), self.quantized.finish(cursors[1])
+        meter.add(self.reference.outputs, actual, expected, mask)
 
     def takes(self, batch: Any) -> bool:
         reference, quantized = self.inputs(batch)

@@ -100,9 +100,7 @@ class _Study:
                 probe.toggle(name, inputs, outputs, mask) if toggle else error or 0.0
             )
         self.signal += probe.signal(outputs, mask)
-        cursors = models.start(batch)
-        results = models.quantized.finish(cursors[1]), models.reference.finish(cursors[0])
-        self.outputs.add(models.reference.outputs, *results, mask)
+        models.finish(models.start(batch), self.outputs, mask)
 
     def rows(self) -> list[Row]:
         total, explained, rows = sum(self.noise.values()), 0.0, list[Row]()

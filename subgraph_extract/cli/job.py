@@ -103,7 +103,7 @@ class Job:
 
     @cached_property
     def example(self) -> Any:
-        """SQNRMeter of the input's shape, or real samples if there are any."""
+        """Noise of the input's shape, or real samples if there are any."""
         if self.has_data:
             count = self._specs[0].shape[0] if self._specs else 1
             for batch in self.batches:

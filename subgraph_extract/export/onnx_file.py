@@ -24,6 +24,7 @@ from ..modules.build import BATCHNORM_MODES
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from . import passes
+from .clips import quantize_before_clips
 from .program import capture_program, place_of
 from .qdq import WIDENED_TYPES, Converter, converted
 from .subject import Subject, subject_of
@@ -99,6 +100,7 @@ def to_onnx(
         graph, input_names or ["x"] * subject.is_one_layer, output_names, dynamic_axes or {}, axes
     )
     passes.tidy(exported.model, converter.layers)
+    quantize_before_clips(exported.model)
     if axes and subject.cut is not None:
         _warn_of_size_tests(subject.cut)
     return exported.model

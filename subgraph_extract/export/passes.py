@@ -39,8 +39,10 @@ def unsign_beside_moves(graph: ir.Graph) -> None:
         before = [x for x in node.predecessors() for x in (x, *x.predecessors()[:1])]
         near = [*before, *(user for part in pair[1:] for user in part.successors())]
         if any(other.op_type in _MOVING_OPS for other in near):
-            zero = _array(node.inputs[2]).astype(np.int16) + 128
-            shifted = _initializer(graph, f"{node.outputs[0].name}.zero", zero, ir.DataType.UINT8)
+            zero = array_of(node.inputs[2]).astype(np.int16) + 128
+            shifted = add_initializer(
+                graph, f"{node.outputs[0].name}.zero", zero, ir.DataType.UINT8
+            )
             node.outputs[0].dtype = ir.DataType.UINT8
             for part in pair:
                 part.replace_input_with(2, shifted)
@@ -101,16 +103,18 @@ def _store_weights(graph: ir.Graph) -> None:
         if node.metadata_props[BITS] == "4":
             kind = ir.DataType.INT4 if kind == ir.DataType.INT8 else ir.DataType.UINT4
             if integers not in narrowed:
-                narrowed[integers] = _initializer(graph, f"{name}.0", _array(integers), kind)
+                narrowed[integers] = add_initializer(graph, f"{name}.0", array_of(integers), kind)
             node.replace_input_with(0, narrowed[integers])
-        node.replace_input_with(2, _initializer(graph, f"{name}.2", _array(node.inputs[2]), kind))
+        node.replace_input_with(
+            2, add_initializer(graph, f"{name}.2", array_of(node.inputs[2]), kind)
+        )
 
 
-def _array(value: Any) -> np.ndarray:
+def array_of(value: Any) -> np.ndarray:
     return ir.convenience.get_const_tensor(value).numpy()  # type: ignore[union-attr]
 
 
-def _initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.DataType) -> ir.Value:
+def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.DataType) -> ir.Value:
     tensor = ir.tensor(np.asarray(values).astype(kind.numpy()), kind)
     value = ir.val(name, kind, values.shape, const_value=tensor)
     graph.register_initializer(value)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..graph.fake_quant import along
 from ..matching.layers import Match
+from .clips import REPEATED, only_user
 from .passes import LAYER_OPS
 from .qdq import LAYER
 
@@ -123,8 +124,10 @@ def _width(value: ir.Value) -> Any:
 
 def _leaving(layer: ir.Node, constants: set[Any], quantized: bool) -> Reading:
     node = last = layer
-    while len(users := node.successors()) == 1 and not node.outputs[0].is_graph_output():
-        (user,) = users
+    while user := only_user(node):
+        if quantized and REPEATED in user.metadata_props:
+            (node,) = user.successors()
+            continue
         if quantized and user.op_type == "QuantizeLinear":
             return Reading(user.outputs[0], user)
         activations = [x for x in user.inputs if x not in constants]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -55,7 +56,7 @@ def observe(
 
 class _Observer(Recorder):
     def __init__(self, wanted: Collection[str]) -> None:
-        super().__init__(symbolic=False)
+        super().__init__(symbolic=False, keeps_dequantized=False)
         self.wanted = wanted
         self.seen: dict[str, Tensor] = {}
 
@@ -65,16 +66,17 @@ class _Observer(Recorder):
 
 
 def _record(model: nn.Module, arguments: Arguments | None, symbolic: bool, audited: bool) -> Tape:
-    tape = _run(model, arguments, recorder := Recorder(symbolic))
+    new_recorder = functools.partial(Recorder, symbolic, keeps_dequantized=not audited)
+    tape = _run(model, arguments, recorder := new_recorder())
     if arguments is None:
         return tape
     drew = recorder.drew
     if drew:
-        tape = _run(model, arguments, recorder := Recorder(symbolic), Conditions(locate_draws=True))
+        tape = _run(model, arguments, recorder := new_recorder(), Conditions(locate_draws=True))
     if drew or tape.untraced_values or recorder.unowned_constants:
         second, others = None, map_tensors(arguments, untraced.perturb)
         with contextlib.suppress(ExtractionError):
-            second = _run(model, others, Recorder(symbolic), Conditions(other_draws=True))
+            second = _run(model, others, new_recorder(), Conditions(other_draws=True))
         untraced.mark_untraced(tape, recorder.unowned_constants, second)
     if audited:
         trials = [Conditions(grad_enabled=False)]
@@ -84,7 +86,7 @@ def _record(model: nn.Module, arguments: Arguments | None, symbolic: bool, audit
             check = audit.Audit(tape)
             with contextlib.suppress(ExtractionError):  # It does not run under these conditions.
                 _run(model, arguments, check, conditions)
-            tape.disputed |= {node.index: audit.REASON for node in check.wrong}
+            tape.disputed |= check.disputed
     return tape
 
 

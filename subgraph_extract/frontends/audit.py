@@ -21,10 +21,12 @@ from .memory import is_dense
 from .nncf2 import unhooked
 from .recorder import Recorder
 
-REASON = (
+_DIFFERS = (
     "a second run of the model on the same inputs gave other values here, so its code depends on "
     "something that cannot be recorded, such as the grad mode, the clock or a global variable"
 )
+
+_UNCHECKED = "it could not be compared with a second run of the model: {!r}"
 
 
 class _Unknown:
@@ -32,11 +34,11 @@ class _Unknown:
 
 
 class Audit(Recorder):
-    """Record the source under this. Then `wrong` lists the nodes of `tape` that differ."""
+    """Record the source under this. Then `disputed` has the reason for each node that differs."""
 
     def __init__(self, tape: Tape) -> None:
-        super().__init__(symbolic=False)
-        self.wrong: list[Node] = []
+        super().__init__(symbolic=False, keeps_dequantized=False)
+        self.disputed: dict[int, str] = {}
         self._tape, self._cursor = tape, Cursor({})
         self._expected = {key: nodes for key, nodes in tape.boundaries() if nodes}
         kept = [node for nodes in self._expected.values() for node in nodes.values()]
@@ -53,11 +55,13 @@ class Audit(Recorder):
     @torch.no_grad()
     def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
         expected = self._expected.pop((call, side), {})
+        judge = under(keep_rng, unhooked)(self._judge)
         for name, node in sorted(expected.items(), key=lambda item: item[1].index):
             if node.depends and node not in self._judged:
-                self.watcher.without(
-                    under(keep_rng, unhooked)(self._judge), node, tensors.get(name)
-                )
+                try:
+                    self.watcher.without(judge, node, tensors.get(name))
+                except Exception as error:  # It must not pass for an error of the model's.
+                    self.disputed[node.index] = _UNCHECKED.format(error)
 
     def _judge(self, node: Node, truth: Tensor | None) -> None:
         found = ancestors([node], lambda n: n in self._judged or n.depends is not Depends.DATA)
@@ -66,15 +70,17 @@ class Audit(Recorder):
         if value is None:
             return
         self._judged.add(node)
+        differences = {n.index: _DIFFERS for n in stretch}
         if truth is None:
-            self.wrong += stretch
+            self.disputed |= differences
             return
         if value is not _Unknown and not _is_plain(value, truth):
             return
         if value is not _Unknown and torch.equal(value, truth):
             return
-        if not (value is _Unknown or any(map(ops.is_random, stretch))):
-            self.wrong += [] if _agree(value, truth, stretch) else stretch
+        is_comparable = value is not _Unknown and not any(map(ops.is_random, stretch))
+        if is_comparable and not _agree(value, truth, stretch):
+            self.disputed |= differences
         if node.index in self._cursor.values:
             self._adopt_truth(node, truth)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..graph import ops
-from ..graph.node import Depends, Node
+from ..graph.node import Depends, Node, constants_of
 from ..support.trees import leaves, map_leaves, named_tensors
 from . import modes, reads, rewrites, subclasses
 from .builder import Builder
@@ -36,8 +36,12 @@ Operands = list[tuple[Node, Tensor]]
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, symbolic: bool = True) -> None:
+    def __init__(self, symbolic: bool = True, keeps_dequantized: bool = True) -> None:
+        """Keeping the floats of weights that are stored as integers saves time, at 4 to 8 times
+        their memory.
+        """
         super().__init__()
+        self._keeps_dequantized = keeps_dequantized
         self.builder, self.memory = Builder(), Memory()
         self.reads, self.watcher = reads.Reads(self.builder, symbolic), modes.Watcher(self._unseen)
         self.unowned_constants: list[Node] = []
@@ -267,7 +271,10 @@ class Recorder(TorchFunctionMode):
     def _keep_value(self, node: Node, tensor: Any) -> None:
         """Spare a later evaluation of a computed constant."""
         if node.depends is not Depends.DATA and node.op is not None and isinstance(tensor, Tensor):
-            node.value = None if subclasses.is_wrapper(tensor) else tensor.detach()
+            skipped = subclasses.is_wrapper(tensor) or (
+                not self._keeps_dequantized and _is_dequantized(node)
+            )
+            node.value = None if skipped else tensor.detach()
 
     def _unpack(self, node: Node, results: Any) -> None:
         for position, result in enumerate(results):
@@ -313,3 +320,8 @@ def _label(function: Any, kwargs: dict[str, Any]) -> str:
     """The operation's part of a node's name."""
     name = ops.raw_name(function)
     return "relu_" if name == "relu" and kwargs.get("inplace") else name
+
+
+def _is_dequantized(node: Node) -> bool:
+    largest = [] if node.depends else constants_of(node)[:1]
+    return any(constant.value.dtype in (torch.int8, torch.uint8) for constant in largest)

@@ -111,8 +111,7 @@ class _ModelRace:
                 f"The module raised {type(error).__name__} on its example inputs: {error}\n"
                 "Pass the tensors that enter it, not those of the whole model."
             ) from error
-        by_nncf = is_wrapped_by_nncf(self.source) and not isinstance(self.source, Region)
-        if by_nncf or isinstance(self.source, fx.GraphModule):
+        if is_wrapped_by_nncf(self.source) or isinstance(self.source, fx.GraphModule):
             self._stand_alone()
         names = ["folded", "kernels", *["cuda_graph"] * (device.type == "cuda"), *others]
         makers = {name: functools.partial(self._build, name) for name in names}

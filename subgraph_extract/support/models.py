@@ -150,4 +150,6 @@ def set_eval(modules: list[nn.Module]) -> None:
 
 
 def is_wrapped_by_nncf(model: nn.Module) -> bool:
-    return NNCF_HOOKS in unwrap(model)._modules or is_a(unwrap(model), "NNCFNetwork")
+    """A region that was cut from such a model holds its hooks' tensors, but is not wrapped."""
+    model = unwrap(model)
+    return is_a(model.forward, "ForwardWithHooks") or is_a(model, "NNCFNetwork")
