@@ -110,6 +110,31 @@ def test_a_clip_before_the_quantizer_does_not_stop_integer_kernels(activation, l
     assert (run(path, x) - model(x)).abs().mean() < 1e-3
 
 
+@pytest.mark.parametrize("signed", [True, False])
+def test_every_inner_convolution_of_a_unet_runs_in_integers(signed, path):
+    model = seven_bit(UNet(4), x := images(2, 16))
+    se.export_onnx(model, x, path, signed=signed)
+    report = se.verify_onnx(model, x, path)
+    assert report.ok and report.summary["integer_layers"] == 5, report
+
+
+@pytest.mark.parametrize(
+    "between, integer_layers",
+    [
+        (nn.ReflectionPad2d(1), 1),
+        (nn.Upsample(scale_factor=2), 1),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), 0),
+        (nn.ConstantPad2d(1, 0.33), 0),
+    ],
+)
+def test_a_quantizer_is_only_repeated_on_values_of_its_grid(between, integer_layers, path):
+    layers = Rounder(0.5, 0, 255), between, nn.Conv2d(3, 8, 3), Rounder(0.02), nn.Tanh()
+    model, x = rounded(nn.Sequential(*layers), 7), images().abs()
+    se.export_onnx(model, x, path, signed=False)
+    report = se.verify_onnx(model, x, path)
+    assert report.ok and report.summary["integer_layers"] == integer_layers, report
+
+
 def test_a_folded_region_and_a_block_are_proved(path):
     model = seven_bit(Small(), x := images())
     for module in (whole(model, x, batchnorm="folded"), se.extract_layers(model, x)["conv"]):

@@ -24,9 +24,9 @@ from ..modules.build import BATCHNORM_MODES
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from . import passes
-from .clips import quantize_before_clips
 from .program import capture_program, place_of
 from .qdq import WIDENED_TYPES, Converter, converted
+from .repeats import repeat_quantizers
 from .subject import Subject, subject_of
 
 OPSET = 21  # The first with 4-bit integers and groups.
@@ -91,6 +91,7 @@ def to_onnx(
         raise _refusal(error, subject) from error
     assert exported is not None
     graph = exported.model.graph
+    repeat_quantizers(graph)
     if not older:
         passes.unsign_beside_moves(graph)
     doubles = [x.dtype == torch.float64 for x in tensors_in(subject.inputs)]
@@ -100,7 +101,6 @@ def to_onnx(
         graph, input_names or ["x"] * subject.is_one_layer, output_names, dynamic_axes or {}, axes
     )
     passes.tidy(exported.model, converter.layers)
-    quantize_before_clips(exported.model)
     if axes and subject.cut is not None:
         _warn_of_size_tests(subject.cut)
     return exported.model

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..graph.fake_quant import along
 from ..matching.layers import Match
-from .clips import REPEATED, only_user
 from .passes import LAYER_OPS
 from .qdq import LAYER
+from .repeats import REPEATED, only_user
 
 _FUSED_OPS = {"Relu", "Clip", "BatchNormalization", "Mul", "Add", "Reshape", "Cast", "Max", "Min"}
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv_transpose", "Gemm": "linear", "MatMul": "linear"}
@@ -125,7 +125,7 @@ def _width(value: ir.Value) -> Any:
 def _leaving(layer: ir.Node, constants: set[Any], quantized: bool) -> Reading:
     node = last = layer
     while user := only_user(node):
-        if quantized and REPEATED in user.metadata_props:
+        if quantized and str(user.outputs[0].name).endswith(REPEATED):
             (node,) = user.successors()
             continue
         if quantized and user.op_type == "QuantizeLinear":

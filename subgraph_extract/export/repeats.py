@@ -1,0 +1,123 @@
+"""Repeats quantizers straight before and after a layer, where onnxruntime looks for them.
+
+It runs a layer in float if a concatenation, say, lies between it and its input's quantizer, or a
+ReLU that matters between it and its output's. Rounding keeps the order of values and does nothing
+the second time, so the results stay the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .passes import add_initializer, array_of
+
+REPEATED = ".repeated"
+"""Ends the name of such a quantizer's integers."""
+_SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
+"""onnxruntime moves quantizers across these by itself."""
+_KEEP_GRID = _SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
+
+
+def repeat_quantizers(graph: ir.Graph) -> None:
+    for layer in [node for node in graph if node.op_type in ("Conv", "Gemm")]:
+        x, weight = layer.inputs[:2]
+        entering = _dequantizer(x, _KEEP_GRID)
+        if entering is None or _op_of(weight) != "DequantizeLinear":
+            continue
+        clips, leaving = _way_to_quantizer(layer)
+        if leaving is None and layer.op_type == "Conv":  # No integer kernel gives floats.
+            continue
+        if _dequantizer(x, _SEEN_THROUGH) is None:
+            _requantize_input(graph, layer, entering)
+        if leaving is not None and any(_cuts(clip, leaving) for clip in clips):
+            _requantize_input(graph, clips[0], leaving)
+            for clip in clips:
+                _widen(graph, clip, array_of(leaving.inputs[1]))
+
+
+def only_user(node: ir.Node) -> ir.Node | None:
+    users = node.successors()
+    return users[0] if len(users) == 1 and not node.outputs[0].is_graph_output() else None
+
+
+def _dequantizer(value: Any, across: Collection[str]) -> ir.Node | None:
+    """The node whose one scale and zero point hold for all of a value."""
+    node = value.producer()
+    if _op_of(value) == "DequantizeLinear":
+        return None if array_of(node.inputs[1]).ndim else node
+    if _op_of(value) not in across or _makes_values(node):
+        return None
+    parts = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    first, *others = (_dequantizer(part, across) for part in parts)
+    return first if first and all(x and _grid(x) == _grid(first) for x in others) else None
+
+
+def _makes_values(node: ir.Node) -> bool:
+    if node.op_type == "Pad":
+        filler = [*node.inputs, None][2]
+        return filler is not None and not (_is_constant(filler) and array_of(filler) == 0)
+    return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
+
+
+def _way_to_quantizer(layer: ir.Node) -> tuple[list[ir.Node], ir.Node | None]:
+    clips, node = [], only_user(layer)
+    while node and _bounds(node):
+        clips.append(node)
+        node = only_user(node)
+    found = node and node.op_type == "QuantizeLinear" and not array_of(node.inputs[1]).ndim
+    return clips, node if found else None
+
+
+def _bounds(node: ir.Node) -> list[Any]:
+    """Empty unless it is a ReLU, or a clip to constants."""
+    given = [value for value in node.inputs[1:] if value is not None]
+    if node.op_type == "Clip" and all(map(_is_constant, given)):
+        return [array_of(value) for value in given]
+    return [0.0] if node.op_type == "Relu" else []
+
+
+def _cuts(clip: ir.Node, quantizer: ir.Node) -> bool:
+    """Whether it keeps the quantizer from some of its integers."""
+    scale, zero, dtype = _grid(quantizer)
+    limits = np.iinfo(dtype)
+    return any(limits.min < np.round(x / scale) + zero < limits.max for x in _bounds(clip))
+
+
+def _requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
+    x: Any = user.inputs[0]
+    name, grid = user.outputs[0].name, like.inputs[1:]
+    integers = ir.val(f"{name}{REPEATED}", grid[1].dtype, x.shape)  # type: ignore[union-attr]
+    floats = ir.val(f"{name}.rounded", x.dtype, x.shape)
+    quantize = ir.node("QuantizeLinear", [x, *grid], outputs=[integers])
+    graph.insert_before(
+        user, [quantize, ir.node("DequantizeLinear", [integers, *grid], outputs=[floats])]
+    )
+    user.replace_input_with(0, floats)
+
+
+def _widen(graph: ir.Graph, clip: ir.Node, scale: np.ndarray) -> None:
+    """OpenVINO clips integers, at bounds that it rounds inwards. A quarter step prevents that."""
+    for position, margin in ((1, -0.25), (2, 0.25)):
+        if position < len(clip.inputs) and (bound := clip.inputs[position]) is not None:
+            value = (np.round(array_of(bound) / scale) + margin) * scale
+            name = f"{clip.outputs[0].name}.{position}"
+            clip.replace_input_with(
+                position, add_initializer(graph, name, value, ir.DataType.FLOAT)
+            )
+
+
+def _grid(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
+    scale, zero = map(array_of, node.inputs[1:])
+    return float(scale), int(zero), zero.dtype
+
+
+def _op_of(value: Any) -> str:
+    return getattr(value.producer(), "op_type", "")
+
+
+def _is_constant(value: ir.Value) -> bool:
+    return ir.convenience.get_const_tensor(value) is not None
