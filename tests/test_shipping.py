@@ -135,6 +135,18 @@ def test_a_quantizer_is_only_repeated_on_values_of_its_grid(between, integer_lay
     assert report.ok and report.summary["integer_layers"] == integer_layers, report
 
 
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d, nn.Linear])
+def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
+    layer, x = (kind(3, 8), torch.rand(9, 3)) if kind is nn.Linear else (kind(3, 8, 3), images())
+    layer.weight.data[0, 0] = 50
+    model = nn.Sequential(Rounder(0.02, 0, 255), layer, Rounder(0.01, 0, 255), nn.Tanh())
+    se.export_onnx(model, x, path)
+    assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
+    monkeypatch.setattr("subgraph_extract.export.fusing.shield_float_weights", lambda graph: None)
+    se.export_onnx(model, x, path)
+    assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
+
+
 def test_a_folded_region_and_a_block_are_proved(path):
     model = seven_bit(Small(), x := images())
     for module in (whole(model, x, batchnorm="folded"), se.extract_layers(model, x)["conv"]):

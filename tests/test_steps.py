@@ -166,3 +166,22 @@ def test_seven_bit_weights_keep_their_headroom(steps):
     assert any(row["changed"] for row in better.calibration_report)
     for layer in se.trace(better, x).layers:
         assert layer.grid.bits == 8 and layer.grid.integers().abs().max() <= 64
+
+
+def test_both_branches_before_a_shared_head_are_calibrated():
+    def forward(m, x):
+        return m.head((m.a(x) if x.mean() > 0 else m.b(x)).relu())
+
+    model = Net(forward, a=nn.Linear(64, 64), b=nn.Linear(64, 64), head=nn.Linear(64, 8))
+    data = [sign * tokens() for sign in [1, -1] * 8]
+    report = calibrated(model, rounded(model), data).calibration_report
+    assert [row["name"] for row in report] == ["a", "b", "head"]
+    assert all("rounding" in row["steps"] for row in report), report
+
+
+def test_sparse_activations_are_not_shrunk_away():
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
+    model[0].bias.data.fill_(-0.6)
+    unseen, *data = (torch.randn(1024, 64) for _ in range(5))
+    better = calibrated(model, rounded(model, 2), data, steps=STEPS[1:])
+    assert 0.95 < better(unseen).mean() / model(unseen).mean() < 1.05

@@ -11,6 +11,8 @@ from ..matching.layers import Match
 
 _SELECTING = {"getitem", "index", "index_select", "gather", "masked_select", "take_along_dim"}
 _SCATTERING = {"index_add", "index_put", "index_copy", "scatter", "scatter_add", "setitem", "after"}
+_RECTIFIERS = {"relu", "relu6", "hardtanh", "leaky_relu", "prelu", "elu"}
+_RECTIFIERS |= {"gelu", "silu", "hardswish", "mish"}
 
 
 def routed_nodes(tape: Tape) -> set[Node]:
@@ -69,6 +71,16 @@ def shortcut(match: Match) -> Node | None:
             break
         node = reader
     return None
+
+
+def feeds_rectifier(match: Match) -> bool:
+    """Whether a layer's output goes into a ReLU or the like, perhaps in a sum or beside others."""
+    node = match.output()
+    while len(readers := match.tape.readers(node)) == 1:
+        (node,) = readers
+        if not (_passes_on(node) or node.kind in ("add", "cat") or "max_pool" in node.kind):
+            return node.kind in _RECTIFIERS
+    return False
 
 
 def _passes_on(node: Node) -> bool:

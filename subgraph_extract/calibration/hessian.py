@@ -109,6 +109,11 @@ class Hessian:
             )
         return both[:, :, :n], both[:, :, n + 1 :].mT
 
+    def output_energy(self, matrix: Tensor, centred: bool) -> Tensor:
+        """The sum of squares of each output that a weight gives. It takes an uncut Hessian."""
+        matrix = matrix.to(self.sums.dtype)
+        return ((matrix @ self.system(centred)[0]) * matrix).sum(2).flatten()
+
     def mean_error(self, change: Tensor) -> Tensor:
         """What each output lacks on average, when `change` is added to the float weight."""
         means = self.sums[:, self.columns :] / self.count

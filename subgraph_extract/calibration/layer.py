@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ..analysis.layer_pair import LayerPair
+from ..analysis.sqnr import SQNRMeter
+from ..analysis.wiring import feeds_rectifier
 from ..editing.grids import check_storable
 from ..editing.plan import plan, sharers
 from ..errors import ExtractionError
@@ -25,13 +27,17 @@ from . import scales
 from .bounds import Freedom, usable
 from .gptq import GPTQSolver, NormalEquations, Regularization
 from .hessian import Blocking
-from .objective import ROWS_PER_COLUMN, Example, Objective
+from .objective import Example, Objective
 
 _BOLD, _USUAL, _TIMID = (
     Regularization(0.01, 1.0),
     Regularization(0.1, 0.6),
     Regularization(2.0, 1.0),
 )
+_FEW, _MANY = 2, 12
+"""Rows of samples for each of the Hessian's columns."""
+_SHRINKAGE_WORTH = 1.4
+"""How many times its least error a layer may have, to be rid of shrinkage."""
 Examples = Callable[[], Iterable[Example]]
 
 
@@ -73,15 +79,11 @@ class LayerCalibrator:
         if not self.steps:
             return None, self._row([], self.current, None, None)
         self.judged = holdout or fitted
-        candidates = [self.current]
-        if self.steps != ["bias"] and (better := self._new_weight(holdout is not None)):
-            candidates.append(better)
-        options = [(self.current, self.goal.bias), *((x, self._bias(x.matrix)) for x in candidates)]
+        options = [(self.current, self.goal.bias)]
+        options += [(x, self._bias(x.matrix)) for x in self._candidates(holdout is not None)]
         meters = self.goal.judge(self.judged, [(x.matrix, bias) for x, bias in options])
-        best = min(range(len(options)), key=lambda number: meters[number].noise)
-        if not meters[0].signal:  # No held-out sample reaches it.
-            best = len(options) - 1
-        done = [[], [step for step in self.steps if step == "bias"], self.steps][best]
+        best = _choice(meters)
+        done = [[], [step for step in self.steps if step == "bias"], self.steps][min(best, 2)]
         candidate, bias = options[best]
         if failed := [step for step in self.steps if step not in done]:
             self.notes.append(f"{', '.join(failed)}: it did not help")
@@ -103,6 +105,26 @@ class LayerCalibrator:
         grids, freedom = [self._clipped(x, solver.ideal, solver) for x in grids], self._freedom()
         matrices = solver.round(freedom.stacked(grids)).chunk(len(grids), 1)
         return [(x, matrix, self._bias(matrix)) for x, matrix in zip(grids, matrices, strict=True)]
+
+    def _candidates(self, can_choose: bool) -> list[Candidate]:
+        """The weight as it is, the one with the least error, and that without its shrinkage."""
+        if self.steps == ["bias"] or (fitted := self._new_weight(can_choose)) is None:
+            return [self.current]
+        if "scales" not in self.steps or (gains := self._lost_gains(fitted.matrix)) is None:
+            return [self.current, fitted]
+        assert fitted.grid is not None
+        grid, matrix = scales.unshrunk(self.op, fitted.grid, fitted.matrix, gains)
+        return [self.current, fitted, self._finished(Candidate(matrix, grid, fitted.damping))]
+
+    def _lost_gains(self, matrix: Tensor) -> Tensor | None:
+        """Least squares shrinks outputs towards their mean, which hurts where large ones count.
+
+        A ReLU then cuts off too much, and no later layer can undo that. A classifier loses its
+        top scores, which a few samples do not show.
+        """
+        if feeds_rectifier(self.goal.pair.reference) and self.goal.blocking.count == 1:
+            return self.goal.gains_for_spread(matrix, centred="bias" in self.steps)
+        return self.goal.gains_for_peak(matrix) if self.goal.rows_per_column < _FEW else None
 
     def _freedom(self) -> Freedom:
         assert self.current.grid is not None
@@ -144,15 +166,15 @@ class LayerCalibrator:
     ) -> tuple[GPTQSolver, Candidate] | None:
         """The samples that were held out choose how far to trust the others."""
         plenty = self.goal.rows_per_column
-        choices = [_BOLD, _USUAL] if plenty > ROWS_PER_COLUMN else [_USUAL]
-        if plenty < 0.5:
-            choices = [_USUAL, _TIMID] if can_choose else [_TIMID]
-        best, least, is_clipped = None, math.inf, "scales" not in self.steps
+        choices = [_BOLD, _USUAL] if plenty > _MANY else [_USUAL]
+        if plenty < _FEW:
+            choices = [_USUAL, _TIMID] if can_choose else [_TIMID if plenty < 0.5 else _USUAL]
+        best, least = None, math.inf
         for regularization in choices:
             if (solver := equations.solver(regularization)) is None:
                 continue
-            if not is_clipped:
-                grid, is_clipped = self._clipped(grid, solver.ideal, solver), True
+            if "scales" in self.steps and best is None:
+                grid = self._clipped(grid, solver.ideal, solver)
             matrix = solver.round(freedom.bounds(grid))
             noise = (
                 self.goal.judge(self.judged, [(matrix, self._bias(matrix))])[0].noise
@@ -249,6 +271,15 @@ class LayerCalibrator:
     def _check_unshared(self, edits: Any) -> None:
         for constant, user in sharers(self.match, edits):
             raise ExtractionError(f"it shares {constant.name!r} with {user.name!r}")
+
+
+def _choice(meters: list[SQNRMeter]) -> int:
+    """The least error. An unshrunk weight, which comes last, may have a little more."""
+    noises, last = [meter.noise for meter in meters], len(meters) - 1
+    if not meters[0].signal:  # No held-out sample reaches the layer.
+        return last
+    is_near = noises[last] < min(*noises[:2], _SHRINKAGE_WORTH * min(noises))
+    return last if is_near else noises.index(min(noises))
 
 
 def report_row(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,10 +16,11 @@ from ..analysis.sqnr import SQNRMeter, energy
 from ..errors import ExtractionError
 from ..modules.block import foldable_steps
 from ..support import ranks
+from ..support.devices import widest_float
 from .gptq import NormalEquations
 from .hessian import Blocking, Hessian
 
-ROWS_PER_COLUMN, _LEAST_ROWS = 4, 16384
+_ROWS_PER_COLUMN, LEAST_ROWS = 4, 16384
 _GATHERED_ELEMENTS = 2**24
 
 
@@ -47,6 +49,8 @@ class Objective:
         self.matrix = self.op.matrix(self.target.weight)
         self.gain, self.shift = (t.to(self.matrix) for t in foldable_steps(self.block))
         self.hessian: Hessian | None = None
+        self._sums = self.gain.new_zeros(2, len(self.gain), dtype=widest_float(self.gain.device))
+        """Of the float layer's outputs, and of their squares, at the Hessian's positions."""
 
     @property
     def bias(self) -> Tensor:
@@ -62,28 +66,24 @@ class Objective:
     def fit(self, examples: Iterable[Example]) -> bool:
         """Take a random share of the positions. Returns whether any rank had some."""
         op, hessian = self.op, Hessian(self.matrix, self.blocking)
-        quota = max(_LEAST_ROWS, ROWS_PER_COLUMN * hessian.columns)
+        quota = max(LEAST_ROWS, _ROWS_PER_COLUMN * hessian.columns)
         for example in examples:
-            wanted = self._wanted(example)
-            places = tuple(wanted.movedim(op.channel_axis, -1).shape[:-1])
-            keep = None if self.pair.routed else fitted(example.mask, places, self.pair.time_major)
-            chosen = (
-                torch.arange(math.prod(places))
-                if keep is None
-                else keep.cpu().flatten().nonzero()[:, 0]
-            )
-            if len(chosen) > (count := math.ceil(quota * example.share)):
-                order = torch.randperm(
-                    len(chosen), generator=torch.Generator().manual_seed(example.seed)
-                )
-                chosen = chosen[order[:count].sort().values]
-            x, wanted = op.batched(example.x.to(self.matrix)), op.batched(wanted)
-            flat = wanted.flatten(2)
+            own = self._float_output(example)
+            chosen = self._positions(example, own, math.ceil(quota * example.share))
+            x, own = op.batched(example.x.to(self.matrix)), op.batched(own)
+            drift = None if example.drift is None else op.batched(example.drift).flatten(2)
+            flat = own.flatten(2)
             for part in chosen.split(_GATHERED_ELEMENTS // (op.taps * op.input_channels) + 1):
                 samples, positions = torch.unravel_index(part.to(x.device), flat[:, 0].shape)
-                patches = op.patches(x, wanted.shape, samples, positions)
-                outputs = (flat[samples, :, positions] - self.bias).unflatten(1, (op.groups, -1))
-                hessian.add(patches, outputs.transpose(0, 1) - patches @ self.matrix.mT)
+                patches = op.patches(x, own.shape, samples, positions)
+                outputs = flat[samples, :, positions] - self.bias
+                wide = outputs.to(self._sums.dtype)
+                self._sums += torch.stack([wide.sum(0), wide.square().sum(0)])
+                if drift is not None:
+                    outputs.addcmul_(drift[samples, :, positions].to(outputs), self._reach)
+                outputs = outputs.unflatten(1, (op.groups, -1)).transpose(0, 1)
+                hessian.add(patches, outputs - patches @ self.matrix.mT)
+        ranks.add_up(self._sums)
         hessian.close()
         if not hessian.is_finite():
             name = self.block.layer.name
@@ -93,7 +93,7 @@ class Objective:
 
     def equations(self, centred: bool) -> NormalEquations:
         assert self.hessian is not None
-        pooled = min(0.6, ROWS_PER_COLUMN / self.rows_per_column)
+        pooled = min(0.6, _ROWS_PER_COLUMN / self.rows_per_column)
         return NormalEquations(self.matrix, *self.hessian.system(centred), self.blocking, pooled)
 
     def best_bias(self, matrix: Tensor) -> Tensor:
@@ -102,35 +102,64 @@ class Objective:
         shift = self.hessian.mean_error(matrix - self.matrix).flatten()
         return self.bias + torch.where(self.gain != 0, shift, 0)
 
+    def gains_for_spread(self, matrix: Tensor, centred: bool) -> Tensor:
+        """With which each channel's outputs vary as much as the float layer's."""
+        assert self.hessian is not None
+        total, squares = self._sums
+        wanted = squares - total.square() / self.hessian.count if centred else squares
+        return (wanted / self.hessian.output_energy(matrix, centred)).sqrt().to(matrix)
+
+    def gains_for_peak(self, matrix: Tensor) -> Tensor:
+        """With which each channel answers the input that it matches best as the float one does."""
+        return (self.matrix.square().sum(2) / (self.matrix * matrix).sum(2)).flatten()
+
     def judge(
         self, examples: Callable[[], Iterable[Example]], candidates: list[tuple[Tensor, Tensor]]
     ) -> list[SQNRMeter]:
         """Of each weight matrix and bias, over all ranks' examples."""
-        weights = [(self.op.weight(matrix), bias) for matrix, bias in candidates]
+        weights = {id(matrix): self.op.weight(matrix) for matrix, _ in candidates}
         meters = [SQNRMeter() for _ in candidates]
         for example in examples():
-            x, wanted = (
-                example.x.to(self.matrix),
-                self.pair.counted(self._wanted(example), example.mask),
-            )
+            x, mask = example.x.to(self.matrix), example.mask
+            wanted = self.pair.counted(self._wanted(example), mask)
             signal = energy(wanted * self.gain + self.shift)
-            for meter, (weight, bias) in zip(meters, weights, strict=True):
-                actual = self.pair.counted(self.op(x, weight, bias), example.mask)
+            errors = {
+                key: self.pair.counted(self.op(x, weight), mask) - wanted
+                for key, weight in weights.items()
+            }
+            for meter, (matrix, bias) in zip(meters, candidates, strict=True):
                 meter.signal += signal
-                meter.noise += energy((actual - wanted).mul_(self.gain))
+                meter.noise += energy((errors[id(matrix)] + bias).mul_(self.gain))
         return [sum(parts, SQNRMeter()) for parts in zip(*ranks.gather(meters), strict=True)]
 
-    def _wanted(self, example: Example) -> Tensor:
-        def per_channel(values: Tensor) -> Tensor:
-            return values.to(self.matrix).view(-1, *[1] * len(self.op.kernel))
+    def _positions(self, example: Example, y: Tensor, count: int) -> Tensor:
+        """At most so many of an output's flat positions that count, in order."""
+        places = tuple(y.movedim(self.op.channel_axis, -1).shape[:-1])
+        keep = None if self.pair.routed else fitted(example.mask, places, self.pair.time_major)
+        chosen = torch.arange(math.prod(places))
+        chosen = chosen if keep is None else chosen[keep.cpu().flatten()]
+        if len(chosen) <= count:
+            return chosen
+        order = torch.randperm(len(chosen), generator=torch.Generator().manual_seed(example.seed))
+        return chosen[order[:count].sort().values]
 
+    def _float_output(self, example: Example) -> Tensor:
         if example.y is None:
             return self.op(example.x.to(self.matrix), self.target.weight, self.target.bias)
-        gain, shift = map(per_channel, self.target.conversion)
-        wanted = torch.addcmul(shift, example.y.to(self.matrix), gain)
+        gain, shift = map(self._per_channel, self.target.conversion)
+        return torch.addcmul(shift, example.y.to(self.matrix), gain)
+
+    def _wanted(self, example: Example) -> Tensor:
+        y = self._float_output(example)
         if example.drift is None:
-            return wanted
-        # A channel with a faint gain would need huge weights to make up for anything.
-        gain = per_channel(self.gain)
-        reach = gain / (gain.square() + (0.1 * self.gain.abs().median()).square()).clamp(min=1e-30)
-        return wanted.addcmul_(example.drift.to(self.matrix), reach)
+            return y
+        return y.addcmul_(example.drift.to(self.matrix), self._per_channel(self._reach))
+
+    @functools.cached_property
+    def _reach(self) -> Tensor:
+        """About 1 / gain. A faint channel would need huge weights to make up for anything."""
+        faint = 0.1 * self.gain.abs().median()
+        return self.gain / (self.gain.square() + faint.square()).clamp(min=1e-30)
+
+    def _per_channel(self, values: Tensor) -> Tensor:
+        return values.to(self.matrix).view(-1, *[1] * len(self.op.kernel))

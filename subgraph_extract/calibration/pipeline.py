@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from ..analysis import wiring
-from ..analysis.layer_pair import LayerPair
 from ..analysis.outputs import OutputMeter
 from ..analysis.pairing import ModelPair
 from ..analysis.probing import Probe
@@ -36,10 +35,8 @@ from .samples import Batch, Samples
 class Pipeline:
     def __init__(self, samples: Samples, patterns: Any, budget: int) -> None:
         self.samples, self.routes = samples, list(samples.examples)
-        self.pairs: dict[str, tuple[Program, LayerPair]] = {}
-        for models in self.routes:
-            for name, pair in models.pairs.items():
-                self.pairs.setdefault(name, (models.programs[1], pair))
+        found = {n: (m.programs[1], x) for m in self.routes[::-1] for n, x in m.pairs.items()}
+        self.pairs = {name: found[name] for name in _merged([m.pairs for m in self.routes])}
         self._check_order()
         lists = ranks.gather(list(self.pairs))
         everywhere = [name for name in lists[0] if all(name in others for others in lists)]
@@ -78,9 +75,7 @@ class Pipeline:
         judged = self._histograms(probes, grids, self.samples.judges())
         new = {name: fitted[name].best_grid(matches[name][1].has_free_zero_point) for name in grids}
         new = {name: grid for name, grid in new.items() if not is_same(grid, grids[name])}
-        before, after = (
-            self._outputs(functools.partial(_run_probe, probes, _on(x))).sqnr for x in ({}, new)
-        )
+        before, after = self._output_sqnrs(probes, [{}, new])
         helps = before is None or after is None or after >= before
         self.grids = new if helps else {}
         for name, grid in grids.items():
@@ -138,8 +133,16 @@ class Pipeline:
 
     def judge(self) -> tuple[OutputMeter, OutputMeter, bool]:
         """The outputs' error as the model came and as it is now, and whether to keep the edits."""
-        before = self._outputs(lambda m, x: _run(m.quantized.variant({}, None), x))
-        after = self._outputs(lambda m, x: _run(m.quantized, x))
+        meters = OutputMeter(), OutputMeter()
+        for batch in self.samples.judges():
+            models, inputs = batch.models, self.samples.inputs(batch)
+            # On one of several routes, a batch may have passed a layer before that was edited.
+            first, second = models.start(inputs) if self.routes[1:] else self.samples.take(batch)
+            expected, unedited = models.reference.finish(first), models.quantized.variant({}, None)
+            results = _run(unedited, models.inputs(inputs)[1]), models.quantized.finish(second)
+            for meter, actual in zip(meters, results, strict=True):
+                meter.add(models.reference.outputs, actual, expected, batch.mask)
+        before, after = (OutputMeter(ranks.gather(meter)) for meter in meters)
         chosen = any(
             o.node in models.routed
             for models in self.routes
@@ -156,15 +159,19 @@ class Pipeline:
             names = [*models.pairs, *models.programs[1].quantizers]
             write_back(model, {x: left.pop(x) for x in names if x in left}, example_inputs=inputs)
 
-    def _outputs(self, run: Callable[[ModelPair, list[Tensor]], list[Tensor]]) -> OutputMeter:
-        meter = OutputMeter()
+    def _output_sqnrs(
+        self, probes: dict[ModelPair, Probe], choices: list[dict[str, Grid]]
+    ) -> list[float | None]:
+        """With float weights, and each of these sets of new grids for the activations."""
+        meters = [OutputMeter() for _ in choices]
         for batch in self.samples.judges():
+            reference, probe = batch.models.reference, probes[batch.models]
             first, second = batch.models.inputs(self.samples.inputs(batch))
-            expected = _run(batch.models.reference, first)
-            meter.add(
-                batch.models.reference.outputs, run(batch.models, second), expected, batch.mask
-            )
-        return OutputMeter(ranks.gather(meter))
+            expected = _run(reference, first)
+            for meter, grids in zip(meters, choices, strict=True):
+                actual = probe.run(second, on_activation=_on(grids))
+                meter.add(reference.outputs, actual, expected, batch.mask)
+        return [OutputMeter(ranks.gather(meter)).sqnr for meter in meters]
 
     def _last_layers_noise(self, edited: bool) -> float:
         """Where the outputs cannot be compared, as a detector's often cannot, its heads can."""
@@ -209,7 +216,7 @@ class Pipeline:
 
         for batch in batches:
             inputs = batch.models.inputs(self.samples.inputs(batch))[1]
-            _run_probe(probes, functools.partial(observe, batch.mask), batch.models, inputs)
+            probes[batch.models].run(inputs, on_activation=functools.partial(observe, batch.mask))
         for histogram in histograms.values():
             histogram.close()
         return histograms
@@ -225,6 +232,19 @@ class Pipeline:
             )
 
 
+def _merged(orders: list[Collection[str]]) -> list[str]:
+    """The layers of all routes, with those of a branch before the next one that routes share."""
+    merged = list(orders[0])
+    for order in orders[1:]:
+        place = len(merged)
+        for name in reversed(list(order)):
+            if name in merged:
+                place = merged.index(name)
+            else:
+                merged.insert(place, name)
+    return merged
+
+
 def _picked(names: list[str], patterns: Any) -> list[str]:
     chosen = pick_layers(names, check_names("layers", patterns))
     return [name for name in names if name in chosen]
@@ -237,12 +257,3 @@ def _on(grids: dict[str, Grid]) -> OnActivation:
 
 def _run(replay: Replay, inputs: list[Tensor]) -> list[Tensor]:
     return replay.finish(replay.start(inputs))
-
-
-def _run_probe(
-    probes: dict[ModelPair, Probe],
-    on_activation: OnActivation,
-    models: ModelPair,
-    inputs: list[Tensor],
-) -> list[Tensor]:
-    return probes[models].run(inputs, on_activation=on_activation)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from ..graph.interpreter import Cursor
 from ..support import ranks
 from ..support.data import tensors_of
 from ..support.trees import map_tensors
+from .objective import LEAST_ROWS
 from .store import Store
 
 _ENOUGH_BATCHES = 4
@@ -50,16 +52,16 @@ class Samples:
         self._keys = map(str, itertools.count())
 
     def load(self, data: Iterator[Any], validation: Iterator[Any] | None, augment: bool) -> None:
-        """With `augment`, each image is also fitted flipped, and enlarged."""
+        """With `augment`, images are also fitted flipped and enlarged, if they are too few."""
         self._read(data, held_out=False)
         if validation is None:
             self._hold_out()
         else:
             self._read(validation, held_out=True)
-        if augment:
+        self._count()
+        if augment and any(ranks.gather(self._are_few())):
             self._augment()
-        sizes = [sum(batch.size for batch in self.chosen(held_out)) for held_out in (False, True)]
-        self.fitted_count, self.held_out_count = map(sum, zip(*ranks.gather(sizes), strict=True))
+            self._count()
 
     def chosen(self, held_out: bool) -> list[Batch]:
         return [batch for batch in self.batches if batch.held_out == held_out]
@@ -74,12 +76,16 @@ class Samples:
     def waiting(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Cursor, Cursor]]:
         """Each batch where it stopped in the float model and in the quantized one."""
         for batch in batches:
-            if batch.key in self.store:
-                first, second = (Cursor(**state) for state in self.store.take(batch.key))
-            else:
-                first, second = batch.models.start(self.inputs(batch))
+            first, second = self.take(batch)
             yield batch, first, second
             self.store.put(batch.key, [vars(first), vars(second)])
+
+    def take(self, batch: Batch) -> tuple[Cursor, Cursor]:
+        """Unless they are put back, it starts again the next time."""
+        if batch.key not in self.store:
+            return batch.models.start(self.inputs(batch))
+        first, second = (Cursor(**state) for state in self.store.take(batch.key))
+        return first, second
 
     def _read(self, data: Iterator[Any], held_out: bool) -> None:
         """Ranks that all start with the same batch have the same data, and divide it."""
@@ -97,13 +103,27 @@ class Samples:
         inputs = map_tensors(inputs, lambda x: x.detach().clone())  # A loader may reuse its buffer.
         models, key = self.traces(inputs), next(self._keys)
         self.examples.setdefault(models, inputs)
-        size = max(1, sum(tensors_of(inputs)[0].shape[:1]))
         mask = mask_of(inputs, self._mask) if mask is None else mask
-        self.batches.append(Batch(key, size, _checksum(inputs), mask, models, held_out))
+        self.batches.append(Batch(key, _size(inputs), _checksum(inputs), mask, models, held_out))
         self.store.put(f"{key}.input", inputs)
 
+    def _count(self) -> None:
+        sizes = [sum(batch.size for batch in self.chosen(held_out)) for held_out in (False, True)]
+        self.fitted_count, self.held_out_count = map(sum, zip(*ranks.gather(sizes), strict=True))
+
+    def _are_few(self) -> bool:
+        """Whether a layer gets fewer positions than it could use, as a CNN's last ones do.
+
+        A layer that gets one for each sample never has enough, and does not count.
+        """
+        for models, inputs in self.examples.items():
+            for layer in (pair.quantized for pair in models.pairs.values()):
+                rows = math.prod(layer.node.shape or ()) / layer.op.channels / _size(inputs)
+                if rows > 1 and rows * self.fitted_count < LEAST_ROWS:
+                    return True
+        return False
+
     def _augment(self) -> None:
-        """A network's last convolutions have more weights than a few images have positions."""
         for batch in self.chosen(held_out=False):
             if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
                 for change in (_flipped, _enlarged):
@@ -151,6 +171,10 @@ class Samples:
         for held_out, piece in pieces.items():
             self._add(piece, held_out, None if batch.mask is None else batch.mask[parts[held_out]])
         return True
+
+
+def _size(inputs: Any) -> int:
+    return max(1, sum(tensors_of(inputs)[0].shape[:1]))
 
 
 def _checksum(inputs: Any) -> int:

@@ -81,8 +81,20 @@ def refitted(op: LinearOp, grid: Grid, values: Tensor, solver: GPTQSolver) -> tu
         gains, residual = gains + step * direction, residual - step * curvature
         turn = ((residual * residual / diagonal).sum() / size).nan_to_num(0, 0, 0)
         direction = residual / diagonal + turn * direction
-    scale = _storable(grid, grid.scale * gains.clamp(0.5, 2).to(grid.scale.dtype))
-    return dataclasses.replace(grid, scale=scale), times((scale / grid.scale).to(values.dtype))
+    return _stretched(op, grid, values, gains.clamp(0.5, 2))
+
+
+def unshrunk(op: LinearOp, grid: Grid, values: Tensor, gains: Tensor) -> tuple[Grid, Tensor]:
+    """The same integers, with each output channel about `gains` times as large."""
+    gains = op.spread(gains.nan_to_num(1, 1).clamp(1, 2)).expand(op.weight_shape)
+    return _stretched(op, grid, values, per_scale(grid, gains, torch.mean))
+
+
+def _stretched(op: LinearOp, grid: Grid, values: Tensor, gains: Tensor) -> tuple[Grid, Tensor]:
+    """The same integers, on scales that are `gains` times as large."""
+    scale, weight = _storable(grid, grid.scale * gains.to(grid.scale.dtype)), op.weight(values)
+    weight = weight * spread(grid, (scale / grid.scale).to(values.dtype), weight)
+    return dataclasses.replace(grid, scale=scale), op.matrix(weight)
 
 
 def _clip_ratios(grid: Grid) -> list[float]:

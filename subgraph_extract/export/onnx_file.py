@@ -23,10 +23,9 @@ from ..graph.node import Depends
 from ..modules.build import BATCHNORM_MODES
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
-from . import passes
+from . import fusing, passes
 from .program import capture_program, place_of
 from .qdq import WIDENED_TYPES, Converter, converted
-from .repeats import repeat_quantizers
 from .subject import Subject, subject_of
 
 OPSET = 21  # The first with 4-bit integers and groups.
@@ -91,7 +90,8 @@ def to_onnx(
         raise _refusal(error, subject) from error
     assert exported is not None
     graph = exported.model.graph
-    repeat_quantizers(graph)
+    fusing.repeat_quantizers(graph)
+    fusing.shield_float_weights(graph)
     if not older:
         passes.unsign_beside_moves(graph)
     doubles = [x.dtype == torch.float64 for x in tensors_in(subject.inputs)]

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ..graph.fake_quant import along
 from ..matching.layers import Match
+from .fusing import REPEATED, only_user
 from .passes import LAYER_OPS
 from .qdq import LAYER
-from .repeats import REPEATED, only_user
 
 _FUSED_OPS = {"Relu", "Clip", "BatchNormalization", "Mul", "Add", "Reshape", "Cast", "Max", "Min"}
 _KINDS = {"Conv": "conv", "ConvTranspose": "conv_transpose", "Gemm": "linear", "MatMul": "linear"}

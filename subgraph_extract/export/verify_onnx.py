@@ -37,6 +37,10 @@ _MERGED = (
     "merged quantizers: the runtime turns two Q/DQ pairs in a row into one. Remove one from the "
     "model, or set onnxruntime's session.disable_double_qdq_remover=1"
 )
+_FLOAT_WEIGHT = (
+    "a float weight between quantizers, which the runtime quantizes by itself: quantize it in the "
+    "model, or write the file with export_onnx"
+)
 _FUSED = (
     "the file is right, but the runtime's kernel computes something else: turn off its lower "
     "precisions, such as OpenVINO's bfloat16, or its optimizations"
@@ -160,6 +164,8 @@ def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None, signe
         note = _OTHER_WEIGHTS
     elif grid is not None and not integer and real.steps <= _DYNAMIC_STEPS:
         ok, note = True, "the runtime quantizes its input on the fly"
+    elif grid is None and check.grid is not None and check.match.layer.input_grid is not None:
+        note = _FLOAT_WEIGHT
     else:
         note = _SATURATION if saturates else _SIGNED if signed and may_saturate() else _FUSED
     facts = {"name": check.match.name, "kind": check.match.node.kind, "bits": grid and grid.bits}

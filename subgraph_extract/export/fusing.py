@@ -1,8 +1,7 @@
-"""Repeats quantizers straight before and after a layer, where onnxruntime looks for them.
+"""Makes onnxruntime run a layer in integers where that is exact, and nowhere else.
 
-It runs a layer in float if a concatenation, say, lies between it and its input's quantizer, or a
-ReLU that matters between it and its output's. Rounding keeps the order of values and does nothing
-the second time, so the results stay the same.
+It goes by whether quantizers stand straight before and after the layer. None of these passes
+changes a value.
 """
 
 from __future__ import annotations
@@ -23,6 +22,10 @@ _KEEP_GRID = _SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Re
 
 
 def repeat_quantizers(graph: ir.Graph) -> None:
+    """Beside a layer that a concatenation, a ReLU or the like parts from its quantizer.
+
+    Rounding keeps the order of values, and does nothing the second time.
+    """
     for layer in [node for node in graph if node.op_type in ("Conv", "Gemm")]:
         x, weight = layer.inputs[:2]
         entering = _dequantizer(x, _KEEP_GRID)
@@ -37,6 +40,16 @@ def repeat_quantizers(graph: ir.Graph) -> None:
             _requantize_input(graph, clips[0], leaving)
             for clip in clips:
                 _widen(graph, clip, array_of(leaving.inputs[1]))
+
+
+def shield_float_weights(graph: ir.Graph) -> None:
+    """onnxruntime would quantize a float weight between quantizers. Copying the input stops it."""
+    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]:
+        x, weight = layer.inputs[:2]
+        if weight is not None and _is_constant(weight) and _dequantizer(x, _SEEN_THROUGH):
+            copy = ir.node("Sum", [x], outputs=[_like(x, f"{layer.outputs[0].name}.input")])
+            graph.insert_before(layer, copy)
+            layer.replace_input_with(0, copy.outputs[0])
 
 
 def only_user(node: ir.Node) -> ir.Node | None:
@@ -88,15 +101,16 @@ def _cuts(clip: ir.Node, quantizer: ir.Node) -> bool:
 
 
 def _requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
-    x: Any = user.inputs[0]
-    name, grid = user.outputs[0].name, like.inputs[1:]
-    integers = ir.val(f"{name}{REPEATED}", grid[1].dtype, x.shape)  # type: ignore[union-attr]
-    floats = ir.val(f"{name}.rounded", x.dtype, x.shape)
-    quantize = ir.node("QuantizeLinear", [x, *grid], outputs=[integers])
-    graph.insert_before(
-        user, [quantize, ir.node("DequantizeLinear", [integers, *grid], outputs=[floats])]
-    )
+    x, name, grid = user.inputs[0], user.outputs[0].name, like.inputs[1:]
+    integers, floats = _like(x, f"{name}{REPEATED}"), _like(x, f"{name}.rounded")
+    integers.dtype = ir.DataType.from_numpy(_grid(like)[2])
+    graph.insert_before(user, ir.node("QuantizeLinear", [x, *grid], outputs=[integers]))
+    graph.insert_before(user, ir.node("DequantizeLinear", [integers, *grid], outputs=[floats]))
     user.replace_input_with(0, floats)
+
+
+def _like(value: Any, name: str) -> ir.Value:
+    return ir.val(name, value.dtype, value.shape)
 
 
 def _widen(graph: ir.Graph, clip: ir.Node, scale: np.ndarray) -> None:
