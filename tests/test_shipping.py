@@ -147,6 +147,24 @@ def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
     assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
 
 
+def test_a_linear_layer_without_a_bias_loads_in_openvino(path):
+    layers = Rounder(0.03), nn.Linear(8, 12, bias=False), nn.Unflatten(2, (3, 2, 2)), nn.Tanh()
+    model, x = rounded(nn.Sequential(*layers), 7), torch.randn(2, 20, 8)
+    se.export_onnx(model, x, path, signed=False)
+    assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
+
+
+def test_saturation_in_attention_is_named(path):
+    def forward(m, x):
+        return (m.queries(m.a(x)) @ m.keys(m.b(x)).mT).sin()
+
+    parts = {"queries": Rounder(0.002, 0, 255), "keys": Rounder(0.002)}
+    model = Net(forward, a=nn.Linear(8, 32), b=nn.Linear(8, 32), **parts)
+    se.export_onnx(model, x := torch.randn(2, 20, 8), path, signed=False)
+    report = se.verify_onnx(model, x, path, runtime="openvino")
+    assert report.ok != may_saturate() and (report.ok or "attention" in report.summary["cause"])
+
+
 def test_a_folded_region_and_a_block_are_proved(path):
     model = seven_bit(Small(), x := images())
     for module in (whole(model, x, batchnorm="folded"), se.extract_layers(model, x)["conv"]):

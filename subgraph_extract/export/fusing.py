@@ -1,7 +1,6 @@
-"""Makes onnxruntime run a layer in integers where that is exact, and nowhere else.
+"""Makes the runtimes run a layer in integers where that is exact, and nowhere else.
 
-It goes by whether quantizers stand straight before and after the layer. None of these passes
-changes a value.
+They go by whether quantizers stand straight before and after the layer.
 """
 
 from __future__ import annotations
@@ -50,6 +49,19 @@ def shield_float_weights(graph: ir.Graph) -> None:
             copy = ir.node("Sum", [x], outputs=[_like(x, f"{layer.outputs[0].name}.input")])
             graph.insert_before(layer, copy)
             layer.replace_input_with(0, copy.outputs[0])
+
+
+def give_biases(graph: ir.Graph) -> None:
+    """OpenVINO cannot load an integer product without a bias, if its rows are then regrouped.
+
+    It drops a bias of zeros, so this one is merely too small to change any sum.
+    """
+    for layer in [node for node in graph if node.op_type == "Gemm" and len(node.inputs) == 2]:
+        y: Any = layer.outputs[0]
+        if _dequantizer(layer.inputs[0], _SEEN_THROUGH) and isinstance(y.shape[1], int):
+            values = np.full(y.shape[1], 1e-30)
+            layer.resize_inputs(3)
+            layer.replace_input_with(2, add_initializer(graph, f"{y.name}.bias", values, y.dtype))
 
 
 def only_user(node: ir.Node) -> ir.Node | None:

@@ -84,6 +84,12 @@ def has_signed_activations(graph: ir.Graph) -> bool:
     return any(node.outputs[0].dtype == ir.DataType.INT8 for node in quantizers)
 
 
+def multiplies_activations(graph: ir.Graph) -> bool:
+    """As attention does."""
+    constants = _constants(graph)
+    return any(node.op_type == "MatMul" and constants.isdisjoint(node.inputs) for node in graph)
+
+
 def _could_be(node: ir.Node, match: Match) -> bool:
     shape: Any = node.inputs[1].shape  # type: ignore[union-attr]
     same_size = (

@@ -33,6 +33,10 @@ _SIGNED = (
     "signed activations: without VNNI, the runtime's kernels for them lose bits or overflow. "
     "Export with signed=False, or --unsigned"
 )
+_ATTENTION = (
+    "saturation: this processor has no VNNI, so the product of two 8-bit activations, as in "
+    "attention, overflows. Leave those products unquantized"
+)
 _MERGED = (
     "merged quantizers: the runtime turns two Q/DQ pairs in a row into one. Remove one from the "
     "model, or set onnxruntime's session.disable_double_qdq_remover=1"
@@ -97,7 +101,10 @@ def _cause_between_layers(graph: ir.Graph, path: Path, source: Source, allowance
             return _ELSEWHERE
     if probes.has_pairs_in_a_row(graph):
         return _MERGED
-    return _SIGNED if may_saturate() and probes.has_signed_activations(graph) else _FUSED
+    if may_saturate() and probes.has_signed_activations(graph):
+        return _SIGNED
+    is_at_risk = may_saturate() and allowance.rounds and probes.multiplies_activations(graph)
+    return _ATTENTION if is_at_risk else _FUSED
 
 
 def _load(path: Path) -> ir.Model:
