@@ -31,7 +31,7 @@ MOVED = {
 RENAMED = {
     "Node": {"placed": "names_device"},
     "Tape": {"leaked": "untraced_values"},
-    "Grid": {"stored": "stored", "eps": "eps"},
+    "Grid": {"_integers": "stored", "_eps": "eps"},
     "Block": {
         "_foldable": "foldable",
         "_normed": "holds_norm",

@@ -4,6 +4,8 @@ Each folder in `released/` was written by `released/store.py`, at the commit tha
 """
 
 import copy
+import dataclasses
+import io
 import json
 import pickle
 from pathlib import Path
@@ -56,6 +58,27 @@ def test_stored_modules_go_through_todays_calls(stored, tmp_path):
     assert block.grid.bits == 4 and block.layer.input_grid.bits == 8
     for key in ("nncf folded conv", "nncf frozen ", "Prepacked"):
         se.export_onnx(stored["modules"][key][0], x, tmp_path / "module.onnx")
+
+
+def test_grids_keep_their_integers(stored):
+    block = stored["modules"]["nncf frozen conv"][0]
+    scale, zero = block.layer.grid.broadcast(block.weight)
+    close((block.layer.grid.integers() - zero) * scale, block.weight)
+
+
+def test_no_field_is_left_under_an_old_name(stored):
+    records = []
+
+    class Finder(pickle.Pickler):
+        def persistent_id(self, value):
+            if dataclasses.is_dataclass(type(value)):
+                records.append(value)
+
+    Finder(io.BytesIO()).dump(stored)
+    assert {se.Grid, se.Layer} <= set(map(type, records))
+    for record in records:
+        known = {field.name for field in dataclasses.fields(record)} | set(dir(type(record)))
+        assert vars(record).keys() <= known, type(record)
 
 
 def test_reports_keep_their_json(stored):
