@@ -17,6 +17,7 @@ import subgraph_extract as se
 from examples.models import UNet, encoder_decoder
 from subgraph_extract.export.runtimes import RUNTIMES, may_saturate
 from subgraph_extract.speed.timing import race
+from subgraph_extract.support.inputs import as_arguments
 from subgraph_extract.support.trees import tensors_in
 
 from . import common, models, recipes
@@ -36,12 +37,13 @@ def main(argv: list[str] | None = None) -> int:
     for name, model, x, make in subjects(args):
         try:
             quantized = make()
+            inputs, kwargs = as_arguments(x)
+            quantized(*inputs, **kwargs)
         except Exception as error:
             skipped[name] = f"the toolkit cannot quantize it: {error!r}"[:160]
             continue
-        rows.append(
-            {"name": name, **measure(quantized, x, model if name == "resnet50, nncf" else None)}
-        )
+        float_model = model if name.startswith("resnet50") else None
+        rows.append({"name": name, **measure(quantized, x, float_model)})
         print(rows[-1], file=sys.stderr)
     ok = all(row[f"{runtime}_ok"] for row in rows for runtime in RUNTIMES)
     common.publish("shipping", {"shipping": se.Report(rows, skipped, ok=ok)}, args)
@@ -68,7 +70,8 @@ def subjects(args: argparse.Namespace) -> Iterator[tuple[str, nn.Module, Any, Qu
             model = makers[name]().eval() if name in makers else models.pretrained(name)
             x = torch.randn(1, 3, *[32 if args.quick else 224] * 2)
         if "nncf" in args.toolkits:
-            yield f"{name}, nncf", model, x, functools.partial(models.seven_bit, model, x)
+            attends = any(part in name for part in ("vit", "swin"))
+            yield f"{name}, nncf", model, x, functools.partial(models.seven_bit, model, x, attends)
         if "pt2e" in args.toolkits:
             yield f"{name}, pt2e", model, x, functools.partial(recipes.pt2e, model, x, bits=7)
 

@@ -147,11 +147,14 @@ def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
     assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
 
 
-def test_a_linear_layer_without_a_bias_loads_in_openvino(path):
-    layers = Rounder(0.03), nn.Linear(8, 12, bias=False), nn.Unflatten(2, (3, 2, 2)), nn.Tanh()
-    model, x = rounded(nn.Sequential(*layers), 7), torch.randn(2, 20, 8)
-    se.export_onnx(model, x, path, signed=False)
-    assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("after", [[], [nn.Unflatten(2, (3, 2, 2)), nn.Tanh()], [Rounder(0.02)]])
+def test_linear_layers_run_in_integers_whatever_follows(bias, after, path):
+    model = rounded(nn.Sequential(Rounder(0.03), nn.Linear(8, 12, bias=bias), *after), 7)
+    se.export_onnx(model, x := torch.randn(2, 20, 8), path, signed=False)
+    for runtime in ("onnxruntime", "openvino"):
+        report = se.verify_onnx(model, x, path, runtime=runtime)
+        assert report.ok and report.summary["integer_layers"] == 1, report
 
 
 def test_saturation_in_attention_is_named(path):

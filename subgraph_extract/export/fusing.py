@@ -14,7 +14,9 @@ import onnx_ir as ir
 from .passes import add_initializer, array_of
 
 REPEATED = ".repeated"
-"""Ends the name of such a quantizer's integers."""
+"""Ends the name of a repeated quantizer's integers."""
+UNBIASED = ".unbiased"
+"""Ends the name of a layer's output whose bias the next node adds."""
 _SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 """onnxruntime moves quantizers across these by itself."""
 _KEEP_GRID = _SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
@@ -51,17 +53,28 @@ def shield_float_weights(graph: ir.Graph) -> None:
             layer.replace_input_with(0, copy.outputs[0])
 
 
-def give_biases(graph: ir.Graph) -> None:
-    """OpenVINO cannot load an integer product without a bias, if its rows are then regrouped.
+def place_biases(graph: ir.Graph) -> None:
+    """Of integer matrix products. onnxruntime's kernel takes no float bias if it gives floats.
 
-    It drops a bias of zeros, so this one is merely too small to change any sum.
+    OpenVINO cannot load one without a bias if its rows are then regrouped, and drops a bias of
+    zeros. So that gets one that is too small to change any sum.
     """
-    for layer in [node for node in graph if node.op_type == "Gemm" and len(node.inputs) == 2]:
+    for layer in [node for node in graph if node.op_type == "Gemm"]:
+        x, weight, *bias = layer.inputs
         y: Any = layer.outputs[0]
-        if _dequantizer(layer.inputs[0], _SEEN_THROUGH) and isinstance(y.shape[1], int):
-            values = np.full(y.shape[1], 1e-30)
+        if _op_of(weight) != "DequantizeLinear" or not _dequantizer(x, _SEEN_THROUGH):
+            continue
+        if all(map(_is_zero, bias)):
+            faint = np.full(y.shape[1], 1e-30)
+            bias = [add_initializer(graph, f"{y.name}.bias", faint, y.dtype)]
             layer.resize_inputs(3)
-            layer.replace_input_with(2, add_initializer(graph, f"{y.name}.bias", values, y.dtype))
+            layer.replace_input_with(2, bias[0])
+        if not _is_quantized_next(layer):
+            total = _like(y, y.name)
+            y.replace_all_uses_with(total, replace_graph_outputs=True)
+            y.name += UNBIASED
+            layer.resize_inputs(2)
+            graph.insert_after(layer, ir.node("Add", [y, *bias], outputs=[total]))
 
 
 def only_user(node: ir.Node) -> ir.Node | None:
@@ -83,8 +96,7 @@ def _dequantizer(value: Any, across: Collection[str]) -> ir.Node | None:
 
 def _makes_values(node: ir.Node) -> bool:
     if node.op_type == "Pad":
-        filler = [*node.inputs, None][2]
-        return filler is not None and not (_is_constant(filler) and array_of(filler) == 0)
+        return not all(map(_is_zero, node.inputs[2:3]))
     return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
 
 
@@ -95,6 +107,13 @@ def _way_to_quantizer(layer: ir.Node) -> tuple[list[ir.Node], ir.Node | None]:
         node = only_user(node)
     found = node and node.op_type == "QuantizeLinear" and not array_of(node.inputs[1]).ndim
     return clips, node if found else None
+
+
+def _is_quantized_next(node: ir.Node) -> bool:
+    user = only_user(node)
+    if user and (user.op_type in _SEEN_THROUGH or _bounds(user)):
+        return _is_quantized_next(user)
+    return user is not None and user.op_type == "QuantizeLinear"
 
 
 def _bounds(node: ir.Node) -> list[Any]:
@@ -143,6 +162,14 @@ def _grid(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
 
 def _op_of(value: Any) -> str:
     return getattr(value.producer(), "op_type", "")
+
+
+def _is_zero(value: Any) -> bool:
+    """An optional input that is left out counts."""
+    if value is not None and _op_of(value) == "ConstantOfShape":
+        filler = value.producer().attributes.get_tensor("value")
+        return filler is None or not filler.numpy().any()
+    return value is None or (_is_constant(value) and not array_of(value).any())
 
 
 def _is_constant(value: ir.Value) -> bool:

@@ -92,7 +92,7 @@ def to_onnx(
     graph = exported.model.graph
     fusing.repeat_quantizers(graph)
     fusing.shield_float_weights(graph)
-    fusing.give_biases(graph)
+    fusing.place_biases(graph)
     if not older:
         passes.unsign_beside_moves(graph)
     doubles = [x.dtype == torch.float64 for x in tensors_in(subject.inputs)]

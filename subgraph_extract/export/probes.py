@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..graph.fake_quant import along
 from ..matching.layers import Match
-from .fusing import REPEATED, only_user
+from .fusing import REPEATED, UNBIASED, only_user
 from .passes import LAYER_OPS
 from .qdq import LAYER
 
@@ -139,7 +139,8 @@ def _leaving(layer: ir.Node, constants: set[Any], quantized: bool) -> Reading:
         activations = [x for x in user.inputs if x not in constants]
         if user.op_type not in _FUSED_OPS or (len(activations) > 1 and user.op_type != "Reshape"):
             break
-        if node is layer and (layer.op_type, user.op_type) == ("MatMul", "Add"):  # Its bias.
+        lacks_bias = layer.op_type == "MatMul" or str(layer.outputs[0].name).endswith(UNBIASED)
+        if node is layer and lacks_bias and user.op_type == "Add":
             last = user
         node = user
     return Reading(last.outputs[0])

@@ -31,7 +31,7 @@ _SATURATION = (
 )
 _SIGNED = (
     "signed activations: without VNNI, the runtime's kernels for them lose bits or overflow. "
-    "Export with signed=False, or --unsigned"
+    "Export with signed=False, or --unsigned. If that is not enough, quantize them asymmetrically"
 )
 _ATTENTION = (
     "saturation: this processor has no VNNI, so the product of two 8-bit activations, as in "
@@ -161,7 +161,10 @@ def _rows(
 def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None, signed: bool) -> Row:
     """`literal` is the verdict on what the file says, without the runtime's optimizations."""
     grid, ok, note = check.match.layer.grid, bool(real and real.ok), ""
-    integer = check.grid is not None or check.match.layer.input_grid is not None
+    input_grid = check.match.layer.input_grid
+    integer = check.grid is not None or input_grid is not None
+    if input_grid is not None and not input_grid.zero_point.any():
+        signed |= input_grid.qmin < 0  # OpenVINO may make them so again.
     saturates = grid is not None and may_saturate() and int(grid.integers().abs().max()) > 64
     if real is None:
         note = f"the file has no such layer, so {_OTHER_WEIGHTS}"
@@ -171,7 +174,7 @@ def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None, signe
         note = _OTHER_WEIGHTS
     elif grid is not None and not integer and real.steps <= _DYNAMIC_STEPS:
         ok, note = True, "the runtime quantizes its input on the fly"
-    elif grid is None and check.grid is not None and check.match.layer.input_grid is not None:
+    elif grid is None and check.grid is not None and input_grid is not None:
         note = _FLOAT_WEIGHT
     else:
         note = _SATURATION if saturates else _SIGNED if signed and may_saturate() else _FUSED
