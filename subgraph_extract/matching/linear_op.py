@@ -16,7 +16,7 @@ from ..graph.interpreter import evaluate
 from ..graph.node import Node
 
 
-@dataclass(frozen=True)
+@dataclass  # Torch 2.11 cannot compile code that makes a frozen one.
 class LinearOp:
     """A convolution, transposed convolution or linear layer, without its tensors.
 
