@@ -40,9 +40,9 @@ RECIPES = {
     "nncf lora": (int4("INT4_ASYM", "FQ_LORA", group_size=16), 4, 16),
     "nncf symmetric lora": (int4("INT4_SYM", "FQ_LORA", group_size=16), 4, 16),
     "nncf nls": (int4("INT4_SYM", "FQ_LORA_NLS", group_size=16), 4, 16),
-    "torchao int8": (torchao(ao.Int8WeightOnlyConfig()), 8, None),
+    "torchao int8": (torchao(ao.Int8WeightOnlyConfig(version=2)), 8, None),
     "torchao int4": (torchao(ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))), 4, 32),
-    "torchao dynamic": (torchao(ao.Int8DynamicActivationInt8WeightConfig()), 8, None),
+    "torchao dynamic": (torchao(ao.Int8DynamicActivationInt8WeightConfig(version=2)), 8, None),
     "torchao dynamic int4": (torchao(ao.Int8DynamicActivationIntxWeightConfig(torch.int4)), 4, 32),
     "torchao qat": (
         prepared(weight_config=qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)),
@@ -147,7 +147,7 @@ def test_other_formats_extract_without_a_grid_or_are_skipped():
     quantized = by_torchao(model, ao.Float8WeightOnlyConfig())
     assert se.verify(quantized, x)
     assert "Float8Tensor" in se.trace(quantized, x).quantizers["layers.0.weight"].note
-    odd = by_torchao(model, ao.Int8DynamicActivationInt8WeightConfig())
+    odd = by_torchao(model, ao.Int8DynamicActivationInt8WeightConfig(version=2))
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(REWRITES, "linear", lambda *_: None)
         assert "Int8Tensor" in se.trace(odd, x).skipped["layers.0"]
