@@ -68,6 +68,17 @@ def test_activations_stay_bytes_between_integer_kernels(monkeypatch):
     assert any(isinstance(part, IntegerAdd) for part in parts)
 
 
+@on_x86
+@pytest.mark.parametrize("pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)])
+def test_large_images_are_pooled_as_bytes(pool, monkeypatch):
+    favour(monkeypatch, "kernels")
+    layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), pool, nn.Conv2d(8, 4, 1))
+    model = seven_bit(layers, x := images(2, 41))
+    fast = se.accelerate(model, x)
+    assert fast.backend == "kernels", fast.acceleration_report
+    assert sqnr(fast, model, [x, images(1, 30)]) > 35
+
+
 def test_an_exported_model(monkeypatch):
     favour(monkeypatch, "kernels")
     model = pt2e(Small(), x := images())

@@ -145,7 +145,9 @@ class _Fusion:
         elif ops.is_identity(node) and not node.writes:
             self.bytes[node] = x, grid
         elif node.kind in _ON_BYTES and len(node.inputs) == 1:
-            self._as_bytes(node, new.copy(node, args=(x, *node.args[1:]), inputs=(x,)), grid)
+            pool = functools.partial(grid.pooled, node.op)
+            made = new.copy(node, op=pool, args=(x, *node.args[1:]), inputs=(x,))
+            self._as_bytes(node, made, grid)
 
     def _as_bytes(self, node: Node, made: Node, grid: ByteGrid) -> None:
         """The floats are made from the bytes, for whoever still wants them."""

@@ -40,6 +40,10 @@ class ByteGrid(NamedTuple):
     def limited(self, x: Tensor) -> Tensor:
         return x if self.top == 255 else x.clamp_(max=self.top)
 
+    def pooled(self, pool: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """On plain bytes in channels-last layout, torch cannot pool more than 127 positions."""
+        return _as_bytes(pool(self.as_quantized(x), *args, **kwargs))
+
     def as_quantized(self, x: Tensor) -> Tensor:
         """The same memory, as the tensor type that torch's own integer operators take."""
         view = torch._empty_affine_quantized(
