@@ -13,7 +13,7 @@ from ..graph.interpreter import evaluate
 from ..graph.node import Node, ancestors
 from ..matching.linear_op import LinearOp
 from ..quantizers.find import constant_site
-from ..quantizers.grid import Grid, per_scale, spread
+from ..quantizers.grid import SAFE_PEAK, Grid, peak_integer, per_scale, spread
 from ..quantizers.site import Site
 
 
@@ -83,9 +83,10 @@ class Freedom:
 
 def usable(grid: Grid) -> Grid:
     """Weights that use 7 of their 8 bits keep to them, or kernels without VNNI would saturate."""
-    if grid.bits != 8 or grid.zero_point.any() or not 32 < grid.integers().int().abs().max() <= 64:
-        return grid
-    return dataclasses.replace(grid, qmin=max(grid.qmin, -64), qmax=64)
+    is_plain_byte = grid.bits == 8 and not grid.zero_point.any()
+    if is_plain_byte and SAFE_PEAK // 2 < peak_integer(grid) <= SAFE_PEAK:
+        return dataclasses.replace(grid, qmin=max(grid.qmin, -SAFE_PEAK), qmax=SAFE_PEAK)
+    return grid
 
 
 def _follows_weight(site: Site) -> bool:

@@ -47,6 +47,14 @@ class Candidate(NamedTuple):
     damping: float | None = None
 
 
+class _Option(NamedTuple):
+    """A weight and a bias to choose, with the steps that made them."""
+
+    candidate: Candidate
+    bias: Tensor
+    steps: list[str]
+
+
 class LayerCalibrator:
     def __init__(
         self, program: Program, pair: LayerPair, steps: Collection[str], blocking: Blocking
@@ -79,12 +87,10 @@ class LayerCalibrator:
         if not self.steps:
             return None, self._row([], self.current, None, None)
         self.judged = holdout or fitted
-        options = [(self.current, self.goal.bias)]
-        options += [(x, self._bias(x.matrix)) for x in self._candidates(holdout is not None)]
-        meters = self.goal.judge(self.judged, [(x.matrix, bias) for x, bias in options])
+        options = self._options(can_choose=holdout is not None)
+        meters = self.goal.judge(self.judged, [(x.candidate.matrix, x.bias) for x in options])
         best = _choice(meters)
-        done = [[], [step for step in self.steps if step == "bias"], self.steps][min(best, 2)]
-        candidate, bias = options[best]
+        candidate, bias, done = options[best]
         if failed := [step for step in self.steps if step not in done]:
             self.notes.append(f"{', '.join(failed)}: it did not help")
         block = self._edited(candidate, bias if "bias" in done else None) if done else None
@@ -106,15 +112,24 @@ class LayerCalibrator:
         matrices = solver.round(freedom.stacked(grids)).chunk(len(grids), 1)
         return [(x, matrix, self._bias(matrix)) for x, matrix in zip(grids, matrices, strict=True)]
 
+    def _options(self, can_choose: bool) -> list[_Option]:
+        """The layer as it is, then with a new bias, then with new weights too."""
+        only_bias = [step for step in self.steps if step == "bias"]
+        return [
+            _Option(self.current, self.goal.bias, []),
+            _Option(self.current, self._bias(self.current.matrix), only_bias),
+            *(_Option(x, self._bias(x.matrix), self.steps) for x in self._candidates(can_choose)),
+        ]
+
     def _candidates(self, can_choose: bool) -> list[Candidate]:
-        """The weight as it is, the one with the least error, and that without its shrinkage."""
+        """The weight with the least error, and that without its shrinkage."""
         if self.steps == ["bias"] or (fitted := self._new_weight(can_choose)) is None:
-            return [self.current]
+            return []
         if "scales" not in self.steps or (gains := self._lost_gains(fitted.matrix)) is None:
-            return [self.current, fitted]
+            return [fitted]
         assert fitted.grid is not None
         grid, matrix = scales.unshrunk(self.op, fitted.grid, fitted.matrix, gains)
-        return [self.current, fitted, self._finished(Candidate(matrix, grid, fitted.damping))]
+        return [fitted, self._finished(Candidate(matrix, grid, fitted.damping))]
 
     def _lost_gains(self, matrix: Tensor) -> Tensor | None:
         """Least squares shrinks outputs towards their mean, which hurts where large ones count.

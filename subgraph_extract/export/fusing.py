@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .passes import add_initializer, array_of
+from .passes import SEEN_THROUGH, add_initializer, array_of
 
 REPEATED = ".repeated"
 """Ends the name of a repeated quantizer's integers."""
 UNBIASED = ".unbiased"
 """Ends the name of a layer's output whose bias the next node adds."""
-_SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
-"""onnxruntime moves quantizers across these by itself."""
-_KEEP_GRID = _SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
+_KEEP_GRID = SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
 
 
 def repeat_quantizers(graph: ir.Graph) -> None:
@@ -35,7 +33,7 @@ def repeat_quantizers(graph: ir.Graph) -> None:
         clips, leaving = _way_to_quantizer(layer)
         if leaving is None and layer.op_type == "Conv":  # No integer kernel gives floats.
             continue
-        if _dequantizer(x, _SEEN_THROUGH) is None:
+        if _dequantizer(x, SEEN_THROUGH) is None:
             _requantize_input(graph, layer, entering)
         if leaving is not None and any(_cuts(clip, leaving) for clip in clips):
             _requantize_input(graph, clips[0], leaving)
@@ -47,7 +45,7 @@ def shield_float_weights(graph: ir.Graph) -> None:
     """onnxruntime would quantize a float weight between quantizers. Copying the input stops it."""
     for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]:
         x, weight = layer.inputs[:2]
-        if weight is not None and _is_constant(weight) and _dequantizer(x, _SEEN_THROUGH):
+        if weight is not None and _is_constant(weight) and _dequantizer(x, SEEN_THROUGH):
             copy = ir.node("Sum", [x], outputs=[_like(x, f"{layer.outputs[0].name}.input")])
             graph.insert_before(layer, copy)
             layer.replace_input_with(0, copy.outputs[0])
@@ -62,14 +60,14 @@ def place_biases(graph: ir.Graph) -> None:
     for layer in [node for node in graph if node.op_type == "Gemm"]:
         x, weight, *bias = layer.inputs
         y: Any = layer.outputs[0]
-        if _op_of(weight) != "DequantizeLinear" or not _dequantizer(x, _SEEN_THROUGH):
+        if _op_of(weight) != "DequantizeLinear" or not _dequantizer(x, SEEN_THROUGH):
             continue
         if all(map(_is_zero, bias)):
             faint = np.full(y.shape[1], 1e-30)
             bias = [add_initializer(graph, f"{y.name}.bias", faint, y.dtype)]
             layer.resize_inputs(3)
             layer.replace_input_with(2, bias[0])
-        if not _is_quantized_next(layer):
+        if _way_to_quantizer(layer, SEEN_THROUGH)[1] is None:
             total = _like(y, y.name)
             y.replace_all_uses_with(total, replace_graph_outputs=True)
             y.name += UNBIASED
@@ -100,20 +98,16 @@ def _makes_values(node: ir.Node) -> bool:
     return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
 
 
-def _way_to_quantizer(layer: ir.Node) -> tuple[list[ir.Node], ir.Node | None]:
-    clips, node = [], only_user(layer)
-    while node and _bounds(node):
-        clips.append(node)
+def _way_to_quantizer(
+    layer: ir.Node, across: Collection[str] = ()
+) -> tuple[list[ir.Node], ir.Node | None]:
+    """The clips and the like after a layer, and the per-tensor quantizer that they lead to."""
+    passed, node = [], only_user(layer)
+    while node and (node.op_type in across or _bounds(node)):
+        passed.append(node)
         node = only_user(node)
     found = node and node.op_type == "QuantizeLinear" and not array_of(node.inputs[1]).ndim
-    return clips, node if found else None
-
-
-def _is_quantized_next(node: ir.Node) -> bool:
-    user = only_user(node)
-    if user and (user.op_type in _SEEN_THROUGH or _bounds(user)):
-        return _is_quantized_next(user)
-    return user is not None and user.op_type == "QuantizeLinear"
+    return passed, node if found else None
 
 
 def _bounds(node: ir.Node) -> list[Any]:

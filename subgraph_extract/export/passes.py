@@ -13,8 +13,9 @@ from onnx_ir.passes import common
 from .qdq import BITS, LAYER, LAYER_SCOPE
 
 LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-_MOVING_OPS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Flatten"}
-_MOVING_OPS |= {"Identity", "Expand", "Gather", "Resize", "Split", "Cast"}
+SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
+"""onnxruntime moves quantizers across these by itself."""
+_MOVING_OPS = SEEN_THROUGH | {"Flatten", "Identity", "Expand", "Gather", "Resize", "Split", "Cast"}
 
 
 def tidy(model: ir.Model, layers: list[str]) -> None:

@@ -22,7 +22,7 @@ from ..modules.region import Region
 from ..modules.snap import Snap
 from ..modules.whole import computed_constants, program_of_region, with_every_block
 from ..quantizers.find import constant_grid, site_at
-from ..quantizers.grid import Grid, is_same, on_device
+from ..quantizers.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..support.models import clone
 from ..support.trees import map_leaves
 from .subject import Subject
@@ -58,7 +58,7 @@ class Converter:
 
     def activation(self, grid: Grid, rank: int, after: nn.Module | None = None) -> nn.Module:
         """onnxruntime merges a pair with one that it comes `after`, unless their types differ."""
-        signed = self.signed and grid.qmin < 0 and not grid.zero_point.any()
+        signed = self.signed and is_signed_symmetric(grid)
         if isinstance(after, _Activation):
             signed = not after.zero_point.dtype.is_signed
         module = _Activation(on_device(grid, torch.device("cpu")), rank, signed)

@@ -17,6 +17,7 @@ from ..analysis.spread import Allowance
 from ..analysis.verify import Parity
 from ..errors import ExtractionError, check_choice
 from ..files import PathLike
+from ..quantizers.grid import SAFE_PEAK, is_signed_symmetric, peak_integer
 from ..report import Row
 from ..support.state import measuring
 from . import probes
@@ -163,9 +164,9 @@ def _row(check: LayerCheck, real: Verdict | None, literal: Verdict | None, signe
     grid, ok, note = check.match.layer.grid, bool(real and real.ok), ""
     input_grid = check.match.layer.input_grid
     integer = check.grid is not None or input_grid is not None
-    if input_grid is not None and not input_grid.zero_point.any():
-        signed |= input_grid.qmin < 0  # OpenVINO may make them so again.
-    saturates = grid is not None and may_saturate() and int(grid.integers().abs().max()) > 64
+    if input_grid is not None:
+        signed |= is_signed_symmetric(input_grid)  # OpenVINO may make them so again.
+    saturates = grid is not None and may_saturate() and peak_integer(grid) > SAFE_PEAK
     if real is None:
         note = f"the file has no such layer, so {_OTHER_WEIGHTS}"
     elif ok:

@@ -70,19 +70,19 @@ class Audit(Recorder):
         if value is None:
             return
         self._judged.add(node)
-        differences = {n.index: _DIFFERS for n in stretch}
         if truth is None:
-            self.disputed |= differences
+            self._dispute(stretch)
             return
-        if value is not _Unknown and not _is_plain(value, truth):
-            return
-        if value is not _Unknown and torch.equal(value, truth):
-            return
-        is_comparable = value is not _Unknown and not any(map(ops.is_random, stretch))
-        if is_comparable and not _agree(value, truth, stretch):
-            self.disputed |= differences
+        if value is not _Unknown:
+            if not _is_plain(value, truth) or torch.equal(value, truth):
+                return
+            if not any(map(ops.is_random, stretch)) and not _agree(value, truth, stretch):
+                self._dispute(stretch)
         if node.index in self._cursor.values:
             self._adopt_truth(node, truth)
+
+    def _dispute(self, stretch: list[Node]) -> None:
+        self.disputed |= {node.index: _DIFFERS for node in stretch}
 
     def _adopt_truth(self, node: Node, truth: Tensor) -> None:
         """In place if a later write to its memory has to show."""

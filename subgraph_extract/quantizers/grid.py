@@ -17,6 +17,8 @@ from ..support.devices import at_least_float32
 
 _SLACK = 1e-3
 """How many steps from an integer the rounding errors of float32 can put a value on the grid."""
+SAFE_PEAK = 64
+"""Without VNNI, x86's integer kernels saturate on weights whose integers are larger."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,15 @@ def fits(grid: Grid, shape: tuple[int, ...]) -> bool:
         n * (grid.group_size if axis == grid.axis else 1) for axis, n in enumerate(grid.scale.shape)
     ]
     return tuple(sizes) == tuple(shape)
+
+
+def is_signed_symmetric(grid: Grid) -> bool:
+    return grid.qmin < 0 and not grid.zero_point.any()
+
+
+def peak_integer(grid: Grid) -> int:
+    """The largest magnitude among a weight's integers."""
+    return int(grid.integers().abs().max())
 
 
 def is_same(first: Grid, second: Grid) -> bool:
