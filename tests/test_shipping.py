@@ -1,6 +1,7 @@
 """Whole models as files that load in both runtimes with default options, and their proof."""
 
 import json
+import subprocess
 import sys
 from collections import OrderedDict
 
@@ -366,3 +367,16 @@ def test_the_whole_way_on_the_command_line(tmp_path, monkeypatch, capsys):
     assert onnx.load("model.onnx").graph.input[0].name == "x"
     monkeypatch.setattr(onnx_file, "export_onnx", lambda *_, **__: None)
     assert main([arg for arg in export if arg not in ("--checkpoint", "q.pt")]) == 1
+
+
+def test_signals_are_handled_after_openvino_sessions_end_out_of_order(path):
+    se.export_onnx(nn.Linear(2, 2), torch.ones(1, 2), path)
+    code = (
+        "import signal, sys\n"
+        "from subgraph_extract.export.runtimes import OpenVINO\n"
+        "first, second = OpenVINO(sys.argv[1]), OpenVINO(sys.argv[1])\n"
+        "del first, second\n"
+        "signal.signal(signal.SIGINT, lambda *_: print('handled'))\n"
+        "signal.raise_signal(signal.SIGINT)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, path], text=True) == "handled\n"

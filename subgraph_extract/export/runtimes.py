@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import tempfile
 import threading
@@ -130,7 +131,7 @@ class OpenVINO(Session):
         return sum(x["runtimePrecision"].astype(str) in ("u8", "i8") for x in layers)
 
     def _load(self, threads: int | None, shapes: Sequence[Any]) -> list[tuple[str, Any]]:
-        core, settings = self.library.Core(), dict[str, Any]()
+        core, settings = _openvino_core(), dict[str, Any]()
         model = core.read_model(self.path)
         if threads is not None:
             settings = {
@@ -158,6 +159,15 @@ def may_saturate() -> bool:
     """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
     is_x86 = "AVX" in torch.backends.cpu.get_cpu_capability()
     return is_x86 and not torch.cpu._is_vnni_supported()
+
+
+@functools.cache
+def _openvino_core() -> Any:
+    """One for the process, because each swaps the stack that signal handlers run on.
+
+    Two that are freed out of order leave that stack unmapped, and Ctrl-C then crashes Python.
+    """
+    return OpenVINO.imported().Core()
 
 
 def _array(x: Tensor, dtype: Any) -> np.ndarray:
