@@ -147,6 +147,9 @@ def test_a_block_in_a_runtime_follows_torchs_threads_and_leaves_none_spinning(ba
     torch.set_num_threads(2)
     close(fast(entering), leaving, 1e-3)
     assert sessions.cache_info().currsize == 2
+    twin = pickle.loads(pickle.dumps(fast))
+    close(twin(entering), leaving, 1e-3)
+    assert twin._dispatcher._engine is not None
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.3)

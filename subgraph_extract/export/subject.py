@@ -19,7 +19,7 @@ from ..modules.region import Region, bound_inputs
 from ..modules.whole import program_of_region, with_every_block
 from ..support.data import inputs_for
 from ..support.inputs import as_arguments
-from ..support.models import clone, set_eval
+from ..support.models import clone, drop_engine, set_eval
 from ..support.state import as_if_exporting, under
 from ..support.tolerances import is_close
 from ..support.trees import tensors_in
@@ -54,7 +54,8 @@ def subject_of(
         cut = with_every_block(*program_of_region(module, len(inputs)), batchnorm or "frozen")
         return Subject(Region(cut), inputs, cut.input_names, cut.output_names, cut)
     if not as_model and any(isinstance(part, Block | Region) for part in module.modules()):
-        set_eval(list((module := clone(module)).modules()))
+        module = clone(module).apply(drop_engine)
+        set_eval(list(module.modules()))
         return Subject(module, bound_inputs(module, args, kwargs), list(kwargs), [])
     inputs = tuple(inputs_for(module, example_inputs))
     program = _without_branches(model, example_inputs, inputs)

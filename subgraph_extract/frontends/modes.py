@@ -87,6 +87,11 @@ def inside_transform() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def is_traced() -> bool:
+    """Whether a compiler, TorchScript's tracer or a transform has to see the calls."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or inside_transform()
+
+
 def inside_autograd_function() -> bool:
     return not _C._is_fwd_grad_enabled()
 

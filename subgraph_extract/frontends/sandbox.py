@@ -26,6 +26,7 @@ from ..support.trees import leaves, named_tensors
 from . import modes
 from .recorder import Recorder
 from .subclasses import is_wrapper
+from .symbols import Symbol
 
 # Parameters above this size share memory with the source; the recorder undoes writes to them.
 _COPIED_ELEMENTS = 4096
@@ -117,6 +118,7 @@ class Sandbox:
         named = self._results(outputs, "")
         builder.tape.outputs = list(named.values())
         builder.tape.calls[""].output_names = list(named)
+        builder.tape.returns_numbers = bool(named_tensors(outputs, Symbol))
         self.recorder.drew = self.snapshot.drew()
         return builder.finish()
 

@@ -25,6 +25,14 @@ def is_wrapper(tensor: Any) -> bool:
     )
 
 
+def plain_parts(tensor: Any) -> list[Tensor]:
+    """The tensors that hold a tensor's values: for most, itself."""
+    if not is_wrapper(tensor):
+        return [tensor]
+    keys = tensor.__tensor_flatten__()[0]
+    return [part for key in keys for part in plain_parts(getattr(tensor, key))]
+
+
 def lower_weight(builder: Builder, weight: Any, name: str) -> Node:
     """The node of its dequantized value."""
 

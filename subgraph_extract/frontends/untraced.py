@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..graph.node import Depends, Node, Tape
+from ..support.tolerances import is_identical
 from ..support.trees import leaves
 
 _REASON = (
@@ -29,7 +30,7 @@ def mark_untraced(tape: Tape, unowned_constants: list[Node], second: Tape | None
     for node in tape.nodes:
         twin = twins.get(node.name)
         if node in suspects:
-            leaked = twin is None or not _same(node.value, twin.value)
+            leaked = twin is None or not is_identical(node.value, twin.value)
         else:
             leaked = (
                 node.kind != "guard" and twin is not None and _literals(node) != _literals(twin)
@@ -44,8 +45,3 @@ def mark_untraced(tape: Tape, unowned_constants: list[Node], second: Tape | None
 def _literals(node: Node) -> list[Any]:
     found = (x for x in leaves((node.args, node.kwargs)) if not isinstance(x, Node))
     return [x.tobytes() if hasattr(x, "tobytes") else repr(x) for x in found]
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    alike = first.shape == second.shape and first.dtype == second.dtype
-    return alike and bool(first.isclose(second, rtol=0, atol=0, equal_nan=True).all())

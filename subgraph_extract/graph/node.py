@@ -117,6 +117,8 @@ class Tape(Versioned):
     """From this position on, a plain number may be a size of the example in disguise."""
     untraced_values: bool = False
     """Whether values of the inputs reached Python code as plain numbers or arrays."""
+    returns_numbers: bool = False
+    """Whether Python numbers that come from the inputs stand beside the outputs."""
     same_padded: set[int] = field(default_factory=set)
     """The convolutions whose padding was found to follow TensorFlow's formula."""
     disputed: dict[int, str] = field(default_factory=dict)

@@ -31,7 +31,7 @@ class Region(Versioned, nn.Module):
 
     def __init__(self, *cuts: Cut) -> None:
         super().__init__()
-        self._held: dict[int, list[str]] = {}
+        self._held: dict[int, Sequence[str]] = {}
         self._untrainable = ""
         self._cuts = [self._detach(cut) for cut in cuts]
         self._interpreters = [Interpreter(cut.nodes, cut.outputs) for cut in self._cuts]
@@ -195,7 +195,7 @@ class Region(Versioned, nn.Module):
             setattr(owner, last, value)
         else:
             owner.register_buffer(last, value)
-        self._held[node.index] = path
+        self._held[node.index] = tuple(path)
 
 
 def cut_of(region: Region, inputs: int | None = None) -> Cut:

@@ -24,13 +24,14 @@ from ..modules.region import Region
 from ..modules.snap import OnItsGrid
 from ..modules.whole import program_of_region
 from ..support.inputs import as_arguments
-from ..support.models import as_module, clone, device_of, is_wrapped_by_nncf, set_eval
+from ..support.models import as_module, clone, device_of, drop_engine, is_wrapped_by_nncf, set_eval
 from ..support.state import grad_mode, keep_rng, measuring, no_autocast, under
 from ..support.trees import map_tensors, tensors_in
 from . import kernels
 from .choose import SATURATION, Outcome, best_of, block_objection
 from .dispatch import Dispatcher, engine_inputs, subject_for
 from .engines import Recipe
+from .rehearsal import rehearse, with_noise
 from .standalone import Standalone
 
 _RUNTIMES = ["onnxruntime", "openvino"]
@@ -52,6 +53,7 @@ def accelerate(
     to `layer.input_grid`.
     """
     module = clone(as_module(block))
+    drop_engine(module)
     set_eval(list(module.requires_grad_(False).modules()))
     args, kwargs = as_arguments(example_inputs)
     device = device_of(module) or tensors_in((args, kwargs))[0].device
@@ -62,7 +64,11 @@ def accelerate(
             outcome = _race_block(module, (*args, *kwargs.values()), int8, others)
         else:
             outcome = _ModelRace(module, args, kwargs).run(others, device)
-    vars(outcome.winner).update(backend=outcome.name, acceleration_report=outcome.report)
+    facts = {"backend": outcome.name, "acceleration_report": outcome.report}
+    if dispatcher := vars(outcome.winner).get("_dispatcher"):
+        dispatcher.install(**facts)
+    else:
+        vars(outcome.winner).update(facts)
     return outcome.winner
 
 
@@ -80,8 +86,8 @@ def _race_block(block: Block, inputs: tuple[Tensor, ...], int8: bool, others: li
         if on_grid not in subjects:
             subjects[on_grid] = subject_for(module, x)
         recipe = Recipe(name)
-        Dispatcher(module, recipe, x, x, recipe.build(subjects[on_grid])).install()
-        return module.eval()
+        Dispatcher(module.eval(), recipe, x, x, recipe.build(subjects[on_grid])).install()
+        return module
 
     subjects: dict[bool, Subject] = {}
     makers: dict[str, Callable[[], Any]] = {"block": lambda: block}
@@ -99,19 +105,14 @@ def _race_block(block: Block, inputs: tuple[Tensor, ...], int8: bool, others: li
 
 class _ModelRace:
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.module = self.source = module
+        self.module, self.source = module, clone(module)  # Running a model may change it.
         self.args, self.kwargs, self.example = args, kwargs, kwargs or args
         self.recipes: dict[str, Recipe] = {}
 
     def run(self, others: list[str], device: torch.device) -> Outcome:
-        try:
-            self.result = self._source(self.args, self.kwargs)
-        except Exception as error:
-            raise ExtractionError(
-                f"The module raised {type(error).__name__} on its example inputs: {error}\n"
-                "Pass the tensors that enter it, not those of the whole model."
-            ) from error
-        if is_wrapped_by_nncf(self.source) or isinstance(self.source, fx.GraphModule):
+        self.result, self.obstacle = rehearse(self.module, self.example)
+        pickles = not (is_wrapped_by_nncf(self.source) or isinstance(self.source, fx.GraphModule))
+        if not (pickles or self.obstacle):
             self._stand_alone()
         names = ["folded", "kernels", *["cuda_graph"] * (device.type == "cuda"), *others]
         makers = {name: functools.partial(self._build, name) for name in names}
@@ -143,24 +144,12 @@ class _ModelRace:
     @functools.cached_property
     def _trials(self) -> list[tuple[list[Tensor], list[Tensor], Allowance]]:
         """The example, and noise like it: an example of zeros would hide any wrong weight."""
-        generator, found = torch.Generator().manual_seed(0), []
-
-        def noise(x: Tensor) -> Tensor:
-            if not x.is_floating_point() or not x.isfinite().all():
-                return x
-            return x + (
-                torch.randn(x.shape, generator=generator)
-                * (float(x.float().std(correction=0)) or 1.0)
-                / 2
-            ).to(x)
-
+        found = []
         region = self._subject.module
         assert isinstance(region, Region)
         program, _ = program_of_region(region, len(self._subject.inputs))
-        for args, kwargs in [
-            (self.args, self.kwargs),
-            map_tensors((self.args, self.kwargs), noise),
-        ]:
+        given = self.args, self.kwargs
+        for args, kwargs in (given, with_noise(given, 0.5)):
             inputs = engine_inputs(self.module, args, kwargs)
             found.append(
                 (inputs, tensors_in(self._source(args, kwargs)), Allowance(program, inputs))
@@ -168,6 +157,8 @@ class _ModelRace:
         return found
 
     def _build(self, name: str) -> Any:
+        if self.obstacle:
+            raise ExtractionError(self.obstacle)
         self.recipes[name] = Recipe(name)
         return self.recipes[name].build(self._subject)
 
@@ -176,9 +167,11 @@ class _ModelRace:
         return self.source(*args, **kwargs)
 
     def _work(self, engine: Any) -> Any:
-        if engine is None:
+        if engine is not None:
+            return engine(*self._subject.inputs)
+        if isinstance(self.module, Standalone):
             return self.module(*self.args, **self.kwargs)
-        return engine(*self._subject.inputs)
+        return self._source(self.args, self.kwargs)
 
     @measuring
     def _objection(self, name: str, engine: Any) -> str:

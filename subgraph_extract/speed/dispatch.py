@@ -5,6 +5,7 @@ The model keeps its class, its attributes and its `state_dict`, and its tensors 
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError, GuardError
 from ..export.subject import Subject, subject_of
+from ..frontends.modes import is_traced
 from ..modules.block import Block
 from ..modules.region import Region, bound_inputs
 from ..modules.snap import OnItsGrid
@@ -20,87 +22,87 @@ from ..support.inputs import as_arguments
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
 from .engines import Engine, Recipe
+from .rehearsal import rehearse
 from .standalone import Standalone
-from .watch import Watch
+from .watch import ModuleWatch
 
 
 class Dispatcher(Versioned):
-    _engine: Engine | None
-    _watch: Watch | None
+    _engine: Engine | None = None
+    _watch: ModuleWatch | None = None
+    _hooks: frozenset[tuple[str, int]] = frozenset()
+    """Those that the model came with. An engine holds what they compute."""
 
     def __init__(
         self, module: nn.Module, recipe: Recipe, example: Any, result: Any, engine: Engine
     ) -> None:
         """`example` is in one of the forms of example inputs, and `result` what it gives."""
         self.module, self.recipe, self.example = module, recipe, example
-        self.result = map_tensors(result, lambda y: y.new_empty(0))
-        self._ready(engine)
+        self._hooks, self._form = _hooks_in(module), self._form_of(*as_arguments(example))[0]
+        self._use(engine, result)
 
-    def install(self) -> None:
+    def install(self, **attributes: Any) -> None:
         """This is where `Module.compile` puts its own, so reading the model sees through it."""
-        vars(self.module).update(_compiled_call_impl=self, _dispatcher=self)
+        vars(self.module).update(attributes, _compiled_call_impl=self, _dispatcher=self)
+        if self._engine is not None:
+            self._watch = ModuleWatch(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_plain_call() and (inputs := self._inputs(args, kwargs)) is not None:
-            if self._watch is None or not self._watch.is_unchanged(self._tensors()):
-                self._ready(self._rebuilt())
-            if self._engine is not None and not (torch.is_grad_enabled() and self._trains(inputs)):
-                try:
-                    with torch.no_grad():
-                        outputs = iter(tensors_in(self._engine(*inputs)))
-                    return map_tensors(self.result, lambda _: next(outputs).contiguous())
-                except GuardError:
-                    pass
+        inputs = self._inputs(args, kwargs) if self._is_plain_call() else None
+        if inputs is not None and (engine := self._current_engine()) and not self._trains(inputs):
+            with contextlib.suppress(GuardError), torch.no_grad():
+                outputs = iter(tensors_in(engine(*inputs)))
+                return map_tensors(self.result, lambda _: next(outputs).contiguous())
         return self._own_code(args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("module", "recipe", "example", "result", "_form")
-        return stamped({key: vars(self)[key] for key in kept})
+        kept = ("module", "recipe", "example", "_form", "_hooks")
+        return stamped({key: getattr(self, key) for key in kept})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._engine, self._watch = None, None
         self.install()  # A module leaves that attribute out of its own state.
 
-    def _ready(self, engine: Engine | None) -> None:
-        self._engine = engine
-        self._form = self._form_of(*as_arguments(self.example))[0]
-        self._slots = [
-            part for m in self.module.modules() for part in (m._parameters, m._buffers) if part
-        ]
-        self._watch = Watch(self._tensors())
+    def _use(self, engine: Engine, result: Any) -> None:
+        self._engine, self.result = engine, map_tensors(result, lambda y: y.new_empty(0))
+
+    def _current_engine(self) -> Engine | None:
+        if self._watch is None or not self._watch.is_unchanged():
+            trains = any(part.training for part in self.module.modules())
+            if trains or not _hooks_in(self.module) <= self._hooks:
+                return None
+            self._rebuild()
+        return self._engine
 
     @under(grad_mode(False), keep_rng, no_autocast)
-    def _rebuilt(self) -> Engine | None:
-        """`None` if the model was moved or changed so that its engine no longer suits it."""
-        try:
-            return self.recipe.build(subject_for(self.module, self.example))
-        except (ExtractionError, RuntimeError):
-            return None
+    def _rebuild(self) -> None:
+        """It leaves no engine if the model was moved or changed so that none suits it."""
+        self._engine, self._watch = None, None
+        with contextlib.suppress(ExtractionError, RuntimeError):
+            result, obstacle = rehearse(self.module, self.example)
+            if not obstacle:
+                self._use(self.recipe.build(subject_for(self.module, self.example)), result)
+        self._watch = ModuleWatch(self.module)
 
     def _own_code(self, args: Any, kwargs: Any) -> Any:
-        """A kernel may ask for write access that it does not use. That is no change of weights."""
-        quiet = self._is_plain_call() and self._watch and self._watch.is_unchanged(self._tensors())
+        """What it leaves in attributes other than parameters and buffers is taken for a cache."""
+        watch = self._watch if self._watch and self._watch.has_same_attributes() else None
         result = self.module._call_impl(*args, **kwargs)
-        if quiet:
-            self._watch = Watch(self._tensors())
+        if watch and not watch.has_same_attributes():
+            watch.accept_attributes()
         return result
-
-    def _tensors(self) -> list[Tensor | None]:
-        return [tensor for slot in self._slots for tensor in slot.values()]
 
     def _is_plain_call(self) -> bool:
         module = self.module
         hooked = module._forward_hooks or module._forward_pre_hooks
-        special = (
-            torch.compiler.is_compiling()
-            or torch.is_autocast_enabled("cpu")
-            or torch.is_autocast_enabled("cuda")
-        )
+        special = is_traced() or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         return not (module.training or hooked or special)
 
     def _trains(self, inputs: list[Tensor]) -> bool:
-        return any(x is not None and x.requires_grad for x in (*inputs, *self._tensors()))
+        if not torch.is_grad_enabled():
+            return False
+        assert self._watch is not None
+        return any(x.requires_grad for x in inputs) or self._watch.needs_gradients()
 
     def _inputs(self, args: Any, kwargs: Any) -> list[Tensor] | None:
         form, tensors = self._form_of(args, kwargs)
@@ -116,6 +118,13 @@ class Dispatcher(Versioned):
             for k, x in found
         ]
         return form, [x for _, x in found if isinstance(x, Tensor)]
+
+
+def _hooks_in(module: nn.Module) -> frozenset[tuple[str, int]]:
+    parts = module.named_modules()
+    return frozenset(
+        (path, key) for path, x in parts for key in (*x._forward_pre_hooks, *x._forward_hooks)
+    )
 
 
 def engine_inputs(module: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:

@@ -37,6 +37,10 @@ def frozen(cut: Cut) -> Cut:
             rewriter.freeze(node, evaluate(node))
         else:
             rewriter.copy(node)
+    held = {node.base for node in cut.nodes if node in constants or node.op is None}
+    for output in cut.outputs:
+        if output.base in held:  # The caller may write to it.
+            rewriter.replace(output, Tensor.clone, rewriter[output])
     return rewriter.finish()
 
 

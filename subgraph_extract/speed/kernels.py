@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..frontends.modes import is_traced
 from ..graph import ops
 from ..modules.block import Block, folded
 from ..released import Versioned
@@ -57,7 +58,7 @@ class _Prepared(Kernel):
 
     def run(self, block: Block, x: Tensor) -> Tensor:
         weight: Any = block._parameters["weight"]
-        special = x.requires_grad or weight.requires_grad or torch.compiler.is_compiling()
+        special = x.requires_grad or weight.requires_grad or is_traced()
         if special or not self.suits(x) or x.device != weight.device or x.dtype != weight.dtype:
             return super().run(block, x)
         tensors = block._parameters.values()

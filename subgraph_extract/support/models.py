@@ -149,6 +149,12 @@ def set_eval(modules: list[nn.Module]) -> None:
         vars(module)["training"] = False
 
 
+def drop_engine(module: nn.Module) -> None:
+    """Makes a copy of an accelerated module run its own code."""
+    if vars(module).pop("_dispatcher", None):
+        del vars(module)["_compiled_call_impl"]
+
+
 def is_wrapped_by_nncf(model: nn.Module) -> bool:
     """A region that was cut from such a model holds its hooks' tensors, but is not wrapped."""
     model = unwrap(model)

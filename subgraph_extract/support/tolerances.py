@@ -44,6 +44,16 @@ def is_close(actual: Tensor, expected: Tensor, rounds: bool = False) -> bool:
     return rounds and rms_error(actual, expected) <= TIES_TOLERANCE
 
 
+def is_identical(first: Tensor, second: Tensor) -> bool:
+    """NaN equals NaN here."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    first, second = first.to_dense(), second.to_dense()
+    if first.equal(second):
+        return True
+    return first.is_floating_point() and first.allclose(second, rtol=0, atol=0, equal_nan=True)
+
+
 def rms_error(actual: Tensor, expected: Tensor) -> float:
     """The root mean square of the difference, over that of what was expected."""
     if actual.shape != expected.shape:
