@@ -33,6 +33,7 @@ from .dispatch import Dispatcher, engine_inputs, subject_for
 from .engines import Recipe
 from .rehearsal import rehearse, with_noise
 from .standalone import Standalone
+from .watch import ModuleWatch
 
 _RUNTIMES = ["onnxruntime", "openvino"]
 
@@ -142,6 +143,10 @@ class _ModelRace:
         return subject_for(self.module, self.example)
 
     @functools.cached_property
+    def _watch(self) -> ModuleWatch:
+        return ModuleWatch(self.module)
+
+    @functools.cached_property
     def _trials(self) -> list[tuple[list[Tensor], list[Tensor], Allowance]]:
         """The example, and noise like it: an example of zeros would hide any wrong weight."""
         found = []
@@ -168,6 +173,7 @@ class _ModelRace:
 
     def _work(self, engine: Any) -> Any:
         if engine is not None:
+            self._watch.is_unchanged()  # Each call will pay for that too.
             return engine(*self._subject.inputs)
         if isinstance(self.module, Standalone):
             return self.module(*self.args, **self.kwargs)
