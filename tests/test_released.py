@@ -19,7 +19,8 @@ from subgraph_extract.cli import main
 from .helpers import close
 from .released.store import interface
 
-FOLDERS = [path.parent for path in Path(__file__).parent.glob("released/*/interface.json")]
+RELEASED = Path(__file__).with_name("released")
+FOLDERS = sorted(path.parent for path in RELEASED.glob("*/interface.json"))
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -38,6 +39,8 @@ def test_modules_compute_what_they_did(stored):
         for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
             close(twin(x), y, 1e-5)
         assert repr(module)
+        if dispatcher := vars(module).get("_dispatcher"):
+            assert dispatcher._engine is not None
 
 
 def test_state_dicts_load_into_fresh_modules(stored):
@@ -84,7 +87,7 @@ def test_no_field_is_left_under_an_old_name(stored):
 def test_reports_keep_their_json(stored):
     for report, text in stored["reports"]:
         assert json.loads(report.to_json()) == json.loads(text) and "conv" in repr(report)
-    comparison, parity = (report for report, _ in stored["reports"])
+    comparison, parity, *_ = (report for report, _ in stored["reports"])
     assert "<svg" in comparison.to_html() and parity.ok
 
 
@@ -92,6 +95,12 @@ def test_reports_keep_their_json(stored):
 def test_checkpoints(folder, name):
     flags = ["--checkpoint", str(folder / name), "--input-shape", "1x3x9x9"]
     assert main(["verify", "tests.released.net:Net", *flags]) == 0
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/packed.pt")), ids=lambda x: x.parent.name)
+def test_packed_checkpoints(file):
+    flags = ["--checkpoint", str(file), "--input-shape", "2x32"]
+    assert main(["verify", "tests.released.net:Dense", *flags]) == 0
 
 
 def test_interface(folder):

@@ -1,4 +1,4 @@
-"""The model behind the stored files."""
+"""The models behind the stored files."""
 
 import torch
 import torch.nn.functional as F
@@ -23,3 +23,8 @@ class Net(nn.Module):
         if y.shape[2] > 4:
             y = F.max_pool2d(y, 2)
         return self.fc(self.up_bn(self.up(y)).relu().mean((2, 3)))
+
+
+class Dense(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 3))

@@ -7,19 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from timm.layers import Conv2dSame
 from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.cli import main
-from subgraph_extract.cli.quantize import quantize
+from subgraph_extract.cli.quantize import compress, quantize
 from subgraph_extract.speed import kernels
 
 from ..cases import BatchNormSiLU, DynamicSamePad
 from ..helpers import Small, pt2e, randomised
+from ..test_accelerate import favour
 from ..test_promises import BranchingSamePad
-from .net import Net
+from .net import Dense, Net
 
 MODES = ("frozen", "folded")
 
@@ -41,6 +43,37 @@ def accelerated(x):
         block = se.extract_layers(quantized, x, batchnorm="folded")["0"]
         yield name, getattr(kernels, name)(block, entering), entering
     yield "winner", se.accelerate(block, entering), entering
+
+
+def with_engines(model, quantized, x):
+    """None has integer kernels, whose rounding of ties depends on the processor."""
+    block = se.extract_layers(model, x)["conv"]
+    subjects = [("model", "kernels", model), ("nncf", "folded", quantized)]
+    for label, backend, subject in [*subjects, ("block", "onnxruntime", block)]:
+        with pytest.MonkeyPatch.context() as patch:
+            favour(patch, backend)
+            fast = se.accelerate(subject, x, runtimes=True)
+        assert fast.backend == backend
+        yield f"accelerated {label}", fast, x
+
+
+def reports_of(model, quantized, x, scratch):
+    data = list(torch.randn(4, *x.shape))
+    yield se.compare(model, quantized, [x])
+    yield se.verify(model, x)
+    yield se.sensitivity(model, quantized, data)
+    yield se.calibrate(model, quantized, data, progress=False).calibration_report
+    yield se.allocate_bits(model, quantized, data, average_bits=4, progress=False).allocation_report
+    se.export_onnx(plain := Small(), x, scratch)
+    yield se.verify_onnx(plain, x, scratch)
+    scratch.unlink()
+
+
+def checkpoint(model, x, path, *flags):
+    torch.save(x, data := path.with_name("data.pt"))
+    files = ["--overwrite", "--data", str(data), "--output", str(path)]
+    assert not main(["calibrate", f"tests.released.net:{model}", *flags, *files])
+    data.unlink()
 
 
 def interface():
@@ -65,6 +98,7 @@ def interface():
 
 @torch.no_grad()
 def store(folder):
+    folder.mkdir(exist_ok=True)
     torch.manual_seed(0)
     model, x = Net().eval(), torch.randn(2, 3, 9, 9)
     padded = nn.Sequential(
@@ -80,23 +114,26 @@ def store(folder):
     }
     graphs = {label: se.trace(source, x) for label, source in sources.items()}
     modules = [item for key in sources for item in extracted(graphs[key], key, x, sources[key])]
+    rows = torch.randn(8, 32)
+    graphs["packed"] = se.trace(packed := compress(Dense().eval(), rows, 16), rows)
+    modules += extracted(graphs["packed"], "packed", rows, packed)
     states = {key: module.state_dict() for key, module, _ in modules}
     synced = se.convert_sync_batchnorm(nn.Sequential(BatchNormSiLU(3)).eval())
     modules += [*accelerated(x), ("model", se.fold_batchnorm(model, x), x), ("sync", synced, x)]
-    reports = [se.compare(model, sources["nncf"], [x]), se.verify(model, x)]
+    modules += with_engines(model, sources["nncf"], x)
+    reports = list(reports_of(model, sources["nncf"], x, folder / "scratch.onnx"))
     stored = {
         "modules": {key: (module, given, module(given)) for key, module, given in modules},
         "states": states,
         "graphs": graphs,
         "reports": [(report, report.to_json()) for report in reports],
+        "quantizers": {key: graphs[key].quantizers for key in ("nncf", "packed")},
         "source": model.state_dict(),
     }
     torch.save(stored, folder / "pickles.pt")
-    torch.save(x, data := folder / "data.pt")
     for name in ("calibrated.pt", "calibrated.safetensors"):
-        flags = ["--quantize", "w4a8", "--overwrite", "--data", data, "--output", folder / name]
-        assert not main(["calibrate", "tests.released.net:Net", *map(str, flags)])
-    data.unlink()
+        checkpoint("Net", x, folder / name, "--quantize", "w4a8")
+    checkpoint("Dense", rows, folder / "packed.pt", "--quantize", "int4", "--group-size", "16")
     (folder / "interface.json").write_text(json.dumps(interface()))
 
 
