@@ -70,7 +70,7 @@ def measure(
     for name, (block, x) in layers.items():
         block, x = block.to(dtype), x.to(dtype)
         works, backend = contenders(block, x, theirs.get(name), args.runtimes)
-        timings = race(works, args.device, rounds)
+        timings = race(works, args.device, rounds, settle=args.runtimes)
         rows.append(
             {
                 **profile(block, x, 3),

@@ -63,7 +63,8 @@ def measure(source: nn.Module, x: Tensor, args: argparse.Namespace) -> se.Report
                 session = kind(path, torch.get_num_threads(), [x.shape])
                 calls[f"{name}, directly"] = lambda x, session=session: session.run([x])[0]
     works = {name: functools.partial(call, x) for name, call in calls.items()}
-    timings, truth = race(works, x.device, 2 if args.quick else 31, patience=12), source(x)
+    timings = race(works, x.device, 2 if args.quick else 31, patience=20, settle=True)
+    truth = source(x)
     return se.Report(
         {
             "name": name,

@@ -101,7 +101,12 @@ def _race_block(block: Block, inputs: tuple[Tensor, ...], int8: bool, others: li
         )
         if int8 and name != "compiled" and block.layer.input_grid:
             makers[f"{name}, int8"] = functools.partial(in_runtime, name, True)
-    return best_of(makers, functools.partial(block_objection, block, x), lambda m: m(x), x.device)
+    objection = functools.partial(block_objection, block, x)
+    return best_of(makers, objection, lambda m: m(x), x.device, settle=_has_runtime(others))
+
+
+def _has_runtime(names: list[str]) -> bool:
+    return any(name in _RUNTIMES for name in names)
 
 
 class _ModelRace:
@@ -117,8 +122,9 @@ class _ModelRace:
             self._stand_alone()
         names = ["folded", "kernels", *["cuda_graph"] * (device.type == "cuda"), *others]
         makers = {name: functools.partial(self._build, name) for name in names}
+        timing = {"patience": 3.0, "settle": _has_runtime(others)}
         outcome = best_of(
-            {"block": lambda: None, **makers}, self._objection, self._work, device, 3.0
+            {"block": lambda: None, **makers}, self._objection, self._work, device, **timing
         )
         if saturating := "kernels" in self.recipes and self.recipes["kernels"].notes:
             note = (

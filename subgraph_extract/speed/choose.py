@@ -33,9 +33,9 @@ def best_of(
     objection: Callable[[str, Any], str],
     work: Callable[[Any], Any],
     device: torch.device,
-    patience: float = 0.5,
+    **timing: Any,
 ) -> Outcome:
-    """The first candidate is the one to beat, and needs no check."""
+    """The first candidate is the one to beat, and needs no check. `timing` goes to `race`."""
     first, candidates, notes = next(iter(makers)), {}, {}
     for name, make in makers.items():
         try:
@@ -46,7 +46,7 @@ def best_of(
         if not notes[name]:
             candidates[name] = candidate
     works = {name: functools.partial(work, x) for name, x in candidates.items()}
-    timings = race(works, device, patience=patience)
+    timings = race(works, device, **timing)
     best = min(timings, key=lambda name: timings[name].median / (1 if name == first else _MARGIN))
     rows = [
         {"name": name, "ms": timings[name].median * 1e3 if name in timings else None, "note": note}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 import weakref
@@ -16,6 +17,8 @@ from ..support.trees import leaves
 
 Work = Callable[[], Any]
 _LEAST_SECONDS = 1e-3
+_SPIN_SECONDS = 0.02
+"""How long a pool's threads may go on spinning after its last call."""
 
 
 class Timing(NamedTuple):
@@ -27,23 +30,32 @@ class Timing(NamedTuple):
 
 
 def race(
-    works: Mapping[str, Work], device: torch.device, rounds: int = 7, patience: float = 0.5
+    works: Mapping[str, Work],
+    device: torch.device,
+    rounds: int = 7,
+    patience: float = 0.5,
+    settle: bool = False,
 ) -> dict[str, Timing]:
     """Warm each up, then time them in turns, so that a busy moment slows them all alike.
 
-    After three rounds, no more are started once `patience` seconds have gone by.
+    After three rounds, no more are started once `patience` seconds have gone by. Works with thread
+    pools of their own must `settle`: each then runs untimed until the last one's threads rest.
     """
-    repeats = {}
+    repeats, untimed = {}, {}
     for name, work in works.items():
         if (taken := seconds(work, device)) < 0.05:  # A first call may have had work to do.
-            taken = seconds(work, device)
-        repeats[name] = min(int(_LEAST_SECONDS / max(taken, 1e-6)) + 1, 100)
+            taken = max(seconds(work, device), 1e-6)
+        repeats[name] = min(int(_LEAST_SECONDS / taken) + 1, 100)
+        is_disturbed = settle and taken < 10 * _SPIN_SECONDS
+        untimed[name] = math.ceil(_SPIN_SECONDS / taken) if is_disturbed else 0
     samples: dict[str, list[float]] = {name: [] for name in works}
     deadline = time.perf_counter() + patience
     for done in range(max(rounds, 2)):
         if done >= 3 and time.perf_counter() > deadline:
             break
         for name, work in works.items():
+            for _ in range(untimed[name]):
+                work()
             samples[name].append(seconds(work, device, repeats[name]))
     quartiles = {name: statistics.quantiles(s, method="inclusive") for name, s in samples.items()}
     return {name: Timing(middle, high - low) for name, (low, middle, high) in quartiles.items()}

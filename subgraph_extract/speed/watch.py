@@ -18,8 +18,8 @@ from ..support.trees import is_record
 
 _C: Any = torch._C
 _all_in = itertools.chain.from_iterable
-_READ_BY_A_CALL = {"_modules", "_forward_hooks", "_forward_pre_hooks"}
-_NOT_ATTRIBUTES = vars(nn.Module()).keys() - _READ_BY_A_CALL
+_OF_ANY_MODULE = vars(nn.Module()).keys()
+_UNWATCHED = _OF_ANY_MODULE - {"_modules", "_forward_hooks", "_forward_pre_hooks"}
 
 
 class Watch:
@@ -100,9 +100,13 @@ def _containers(root: nn.Module) -> Iterator[Collection[Any]]:
             pending += held
         elif isinstance(value, tuple):
             pending += value
+        elif type(value) is nn.Module and vars(value).keys() == _OF_ANY_MODULE:
+            pending += filter(
+                None, [value._modules]
+            )  # It only gives tensors a path, as in regions.
         elif isinstance(value, nn.Module):
             yield vars(value).values()
-            pending += [x for name, x in vars(value).items() if name not in _NOT_ATTRIBUTES]
+            pending += [x for name, x in vars(value).items() if name not in _UNWATCHED]
         elif is_record(value):
             pending.append(getattr(value, "__dict__", None))
 
