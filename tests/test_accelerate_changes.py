@@ -1,6 +1,7 @@
 """An accelerated model does what its source would, whatever is done to it and whatever it does."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,6 +85,17 @@ def test_the_engine_is_kept_when_nothing_has_changed():
     calls = count_calls(fast)
     fast(x)
     assert fast._dispatcher._engine is engine and not calls
+
+
+def test_threads_share_one_rebuild():
+    model, x = Model(), images()
+    fast = copy.deepcopy(se.accelerate(model, x))
+    builds, build = [], fast._dispatcher._rebuild
+    fast._dispatcher._rebuild = lambda: builds.append(build())
+    with ThreadPoolExecutor(4) as pool:
+        for y in pool.map(fast, [x] * 8):
+            close(y, model(x))
+    assert len(builds) == 1 and fast._dispatcher._engine is not None
 
 
 def test_a_view_that_numpy_kept_cannot_part_the_engine_from_the_state_dict():

@@ -6,6 +6,7 @@ The model keeps its class, its attributes and its `state_dict`, and its tensors 
 from __future__ import annotations
 
 import contextlib
+import threading
 from typing import Any
 
 import torch
@@ -19,12 +20,15 @@ from ..modules.region import Region, bound_inputs
 from ..modules.snap import OnItsGrid
 from ..released import Versioned, stamped
 from ..support.inputs import as_arguments
+from ..support.models import clone
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
 from .engines import Engine, Recipe
 from .rehearsal import rehearse
 from .standalone import Standalone
 from .watch import ModuleWatch
+
+_rebuilding = threading.RLock()
 
 
 class Dispatcher(Versioned):
@@ -39,7 +43,7 @@ class Dispatcher(Versioned):
         """`example` is in one of the forms of example inputs, and `result` what it gives."""
         self.module, self.recipe, self.example = module, recipe, example
         self._hooks, self._form = _hooks_in(module), self._form_of(*as_arguments(example))[0]
-        self._use(engine, result)
+        self._engine, self.result = engine, _emptied(result)
 
     def install(self, **attributes: Any) -> None:
         """This is where `Module.compile` puts its own, so reading the model sees through it."""
@@ -63,25 +67,28 @@ class Dispatcher(Versioned):
         super().__setstate__(state)
         self.install()  # A module leaves that attribute out of its own state.
 
-    def _use(self, engine: Engine, result: Any) -> None:
-        self._engine, self.result = engine, map_tensors(result, lambda y: y.new_empty(0))
-
     def _current_engine(self) -> Engine | None:
-        if self._watch is None or not self._watch.is_unchanged():
+        if not self._is_current():
             trains = any(part.training for part in self.module.modules())
             if trains or not _hooks_in(self.module) <= self._hooks:
                 return None
-            self._rebuild()
+            with _rebuilding:
+                if not self._is_current():
+                    self._rebuild()
         return self._engine
+
+    def _is_current(self) -> bool:
+        return self._watch is not None and self._watch.is_unchanged()
 
     @under(grad_mode(False), keep_rng, no_autocast)
     def _rebuild(self) -> None:
-        """It leaves no engine if the model was moved or changed so that none suits it."""
-        self._engine, self._watch = None, None
+        """From a copy, as other threads may run the model. No engine may suit it now."""
+        self._engine = None
         with contextlib.suppress(ExtractionError, RuntimeError):
             result, obstacle = rehearse(self.module, self.example)
             if not obstacle:
-                self._use(self.recipe.build(subject_for(self.module, self.example)), result)
+                self.result = _emptied(result)
+                self._engine = self.recipe.build(subject_for(clone(self.module), self.example))
         self._watch = ModuleWatch(self.module)
 
     def _own_code(self, args: Any, kwargs: Any) -> Any:
@@ -118,6 +125,10 @@ class Dispatcher(Versioned):
             for k, x in found
         ]
         return form, [x for _, x in found if isinstance(x, Tensor)]
+
+
+def _emptied(result: Any) -> Any:
+    return map_tensors(result, lambda y: y.new_empty(0))
 
 
 def _hooks_in(module: nn.Module) -> frozenset[tuple[str, int]]:

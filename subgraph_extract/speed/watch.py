@@ -101,9 +101,8 @@ def _containers(root: nn.Module) -> Iterator[Collection[Any]]:
         elif isinstance(value, tuple):
             pending += value
         elif type(value) is nn.Module and vars(value).keys() == _OF_ANY_MODULE:
-            pending += filter(
-                None, [value._modules]
-            )  # It only gives tensors a path, as in regions.
+            # It only gives tensors a path, as in a region.
+            pending += [value._modules] if value._modules else []
         elif isinstance(value, nn.Module):
             yield vars(value).values()
             pending += [x for name, x in vars(value).items() if name not in _UNWATCHED]
