@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.utils.prune
@@ -21,12 +22,13 @@ class Model(nn.Module):
         self.conv, self.bn, self.head = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)
         self.tail, self.then = nn.Sequential(), then
         self.gain, self.shifts, self.settings = torch.tensor([2.0]), [torch.ones(1)], {"power": 1}
+        self.anchors = np.ones(1, np.float32)
         self.register_buffer("mean", torch.zeros(()))
         self.eval()
 
     def forward(self, x, learn=False):
         y = self.head(self.bn(self.conv(x)).relu()) * self.gain + self.shifts[0] - self.mean
-        y = self.tail(y ** self.settings["power"])
+        y = self.tail(y ** self.settings["power"]) * torch.tensor(self.anchors)
         if learn:
             self.mean.copy_(y.mean())
         return self.then(self, x, y) if self.then else y
@@ -50,6 +52,7 @@ REBUILT = {
     "a write to a plain tensor": lambda m: m.gain.mul_(2),
     "a new plain tensor": lambda m: setattr(m, "gain", torch.tensor([5.0])),
     "a tensor in a list": lambda m: m.shifts[0].add_(1),
+    "a write to an array": lambda m: m.anchors.fill(3),
     "a setting": lambda m: m.settings.update(power=2),
     "eps": lambda m: setattr(m.bn, "eps", 1.0),
     "another view": lambda m: setattr(m.conv.weight, "data", m.conv.weight.data.mT),

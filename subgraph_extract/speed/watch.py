@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,19 +26,22 @@ _UNWATCHED = _OF_ANY_MODULE - {"_modules", "_forward_hooks", "_forward_pre_hooks
 class Watch:
     """A version counter misses writes through `.data` and NumPy. Copy-on-write misses none.
 
-    Each tensor shares its memory with a lazy clone, until something asks to write to it. Any other
-    value only has to stay the same object.
+    Each tensor shares its memory with a lazy clone, until something asks to write to it. NumPy
+    has nothing like it, so arrays are compared. Any other value only has to stay the same object.
     """
 
     def __init__(self, values: Iterable[Any]) -> None:
         self._values = list(values)
         self._tensors = [x for x in self._values if isinstance(x, Tensor)]
         self._parts = [part for x in self._tensors for part in plain_parts(x) if is_dense(part)]
+        self._arrays = [(x, x.tobytes()) for x in self._values if isinstance(x, np.ndarray)]
         self._share()
 
     def is_unchanged(self, values: Iterable[Any]) -> bool:
         now = list(values)
         if len(now) != len(self._values) or not all(map(operator.is_, now, self._values)):
+            return False
+        if any(array.tobytes() != before for array, before in self._arrays):
             return False
         if _places(self._parts) == self._places:
             return True
