@@ -1,4 +1,4 @@
-"""Makes the runtimes run a layer in integers where that is exact, and nowhere else.
+"""Makes the runtimes run a layer in integers where that is exact.
 
 They go by whether quantizers stand straight before and after the layer.
 """
@@ -12,12 +12,22 @@ import numpy as np
 import onnx_ir as ir
 
 from .passes import SEEN_THROUGH, add_initializer, array_of
+from .patterns import (
+    KEEP_GRID,
+    SHIELDED,
+    dequantizer_of,
+    grid_of,
+    is_constant,
+    is_zero,
+    only_user,
+    op_of,
+    value_like,
+)
 
 REPEATED = ".repeated"
 """Ends the name of a repeated quantizer's integers."""
 UNBIASED = ".unbiased"
 """Ends the name of a layer's output whose bias the next node adds."""
-_KEEP_GRID = SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
 
 
 def repeat_quantizers(graph: ir.Graph) -> None:
@@ -27,28 +37,18 @@ def repeat_quantizers(graph: ir.Graph) -> None:
     """
     for layer in [node for node in graph if node.op_type in ("Conv", "Gemm")]:
         x, weight = layer.inputs[:2]
-        entering = _dequantizer(x, _KEEP_GRID)
-        if entering is None or _op_of(weight) != "DequantizeLinear":
+        entering = dequantizer_of(x, KEEP_GRID | {SHIELDED})
+        if entering is None or op_of(weight) != "DequantizeLinear":
             continue
         clips, leaving = _way_to_quantizer(layer)
         if leaving is None and layer.op_type == "Conv":  # No integer kernel gives floats.
             continue
-        if _dequantizer(x, SEEN_THROUGH) is None:
+        if dequantizer_of(x, SEEN_THROUGH) is None:
             _requantize_input(graph, layer, entering)
         if leaving is not None and any(_cuts(clip, leaving) for clip in clips):
             _requantize_input(graph, clips[0], leaving)
             for clip in clips:
                 _widen(graph, clip, array_of(leaving.inputs[1]))
-
-
-def shield_float_weights(graph: ir.Graph) -> None:
-    """onnxruntime would quantize a float weight between quantizers. Copying the input stops it."""
-    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]:
-        x, weight = layer.inputs[:2]
-        if weight is not None and _is_constant(weight) and _dequantizer(x, SEEN_THROUGH):
-            copy = ir.node("Sum", [x], outputs=[_like(x, f"{layer.outputs[0].name}.input")])
-            graph.insert_before(layer, copy)
-            layer.replace_input_with(0, copy.outputs[0])
 
 
 def place_biases(graph: ir.Graph) -> None:
@@ -60,42 +60,19 @@ def place_biases(graph: ir.Graph) -> None:
     for layer in [node for node in graph if node.op_type == "Gemm"]:
         x, weight, *bias = layer.inputs
         y: Any = layer.outputs[0]
-        if _op_of(weight) != "DequantizeLinear" or not _dequantizer(x, SEEN_THROUGH):
+        if op_of(weight) != "DequantizeLinear" or not dequantizer_of(x, SEEN_THROUGH):
             continue
-        if all(map(_is_zero, bias)):
+        if all(map(is_zero, bias)):
             faint = np.full(y.shape[1], 1e-30)
             bias = [add_initializer(graph, f"{y.name}.bias", faint, y.dtype)]
             layer.resize_inputs(3)
             layer.replace_input_with(2, bias[0])
         if _way_to_quantizer(layer, SEEN_THROUGH)[1] is None:
-            total = _like(y, y.name)
+            total = value_like(y, y.name)
             y.replace_all_uses_with(total, replace_graph_outputs=True)
             y.name += UNBIASED
             layer.resize_inputs(2)
             graph.insert_after(layer, ir.node("Add", [y, *bias], outputs=[total]))
-
-
-def only_user(node: ir.Node) -> ir.Node | None:
-    users = node.successors()
-    return users[0] if len(users) == 1 and not node.outputs[0].is_graph_output() else None
-
-
-def _dequantizer(value: Any, across: Collection[str]) -> ir.Node | None:
-    """The node whose one scale and zero point hold for all of a value."""
-    node = value.producer()
-    if _op_of(value) == "DequantizeLinear":
-        return None if array_of(node.inputs[1]).ndim else node
-    if _op_of(value) not in across or _makes_values(node):
-        return None
-    parts = node.inputs if node.op_type == "Concat" else node.inputs[:1]
-    first, *others = (_dequantizer(part, across) for part in parts)
-    return first if first and all(x and _grid(x) == _grid(first) for x in others) else None
-
-
-def _makes_values(node: ir.Node) -> bool:
-    if node.op_type == "Pad":
-        return not all(map(_is_zero, node.inputs[2:3]))
-    return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
 
 
 def _way_to_quantizer(
@@ -113,29 +90,25 @@ def _way_to_quantizer(
 def _bounds(node: ir.Node) -> list[Any]:
     """Empty unless it is a ReLU, or a clip to constants."""
     given = [value for value in node.inputs[1:] if value is not None]
-    if node.op_type == "Clip" and all(map(_is_constant, given)):
+    if node.op_type == "Clip" and all(map(is_constant, given)):
         return [array_of(value) for value in given]
     return [0.0] if node.op_type == "Relu" else []
 
 
 def _cuts(clip: ir.Node, quantizer: ir.Node) -> bool:
     """Whether it keeps the quantizer from some of its integers."""
-    scale, zero, dtype = _grid(quantizer)
+    scale, zero, dtype = grid_of(quantizer)
     limits = np.iinfo(dtype)
     return any(limits.min < np.round(x / scale) + zero < limits.max for x in _bounds(clip))
 
 
 def _requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
     x, name, grid = user.inputs[0], user.outputs[0].name, like.inputs[1:]
-    integers, floats = _like(x, f"{name}{REPEATED}"), _like(x, f"{name}.rounded")
-    integers.dtype = ir.DataType.from_numpy(_grid(like)[2])
+    integers, floats = value_like(x, f"{name}{REPEATED}"), value_like(x, f"{name}.rounded")
+    integers.dtype = ir.DataType.from_numpy(grid_of(like)[2])
     graph.insert_before(user, ir.node("QuantizeLinear", [x, *grid], outputs=[integers]))
     graph.insert_before(user, ir.node("DequantizeLinear", [integers, *grid], outputs=[floats]))
     user.replace_input_with(0, floats)
-
-
-def _like(value: Any, name: str) -> ir.Value:
-    return ir.val(name, value.dtype, value.shape)
 
 
 def _widen(graph: ir.Graph, clip: ir.Node, scale: np.ndarray) -> None:
@@ -147,24 +120,3 @@ def _widen(graph: ir.Graph, clip: ir.Node, scale: np.ndarray) -> None:
             clip.replace_input_with(
                 position, add_initializer(graph, name, value, ir.DataType.FLOAT)
             )
-
-
-def _grid(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
-    scale, zero = map(array_of, node.inputs[1:])
-    return float(scale), int(zero), zero.dtype
-
-
-def _op_of(value: Any) -> str:
-    return getattr(value.producer(), "op_type", "")
-
-
-def _is_zero(value: Any) -> bool:
-    """An optional input that is left out counts."""
-    if value is not None and _op_of(value) == "ConstantOfShape":
-        filler = value.producer().attributes.get_tensor("value")
-        return filler is None or not filler.numpy().any()
-    return value is None or (_is_constant(value) and not array_of(value).any())
-
-
-def _is_constant(value: ir.Value) -> bool:
-    return ir.convenience.get_const_tensor(value) is not None

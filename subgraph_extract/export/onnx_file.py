@@ -23,7 +23,7 @@ from ..graph.node import Depends
 from ..modules.build import BATCHNORM_MODES
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
-from . import fusing, passes
+from . import fusing, passes, shields
 from .program import capture_program, place_of
 from .qdq import WIDENED_TYPES, Converter, converted
 from .subject import Subject, subject_of
@@ -90,8 +90,9 @@ def to_onnx(
         raise _refusal(error, subject) from error
     assert exported is not None
     graph = exported.model.graph
+    shields.shield_from_openvino(graph)
     fusing.repeat_quantizers(graph)
-    fusing.shield_float_weights(graph)
+    shields.shield_float_weights(graph)
     fusing.place_biases(graph)
     if not older:
         passes.unsign_beside_moves(graph)

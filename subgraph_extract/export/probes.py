@@ -16,8 +16,9 @@ from torch import Tensor
 
 from ..graph.fake_quant import along
 from ..matching.layers import Match
-from .fusing import REPEATED, UNBIASED, only_user
+from .fusing import REPEATED, UNBIASED
 from .passes import LAYER_OPS
+from .patterns import only_user
 from .qdq import LAYER
 
 _FUSED_OPS = {"Relu", "Clip", "BatchNormalization", "Mul", "Add", "Reshape", "Cast", "Max", "Min"}

@@ -1,0 +1,64 @@
+"""Questions about a value of an ONNX graph: what made it, what reads it, and on which grid."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .passes import SEEN_THROUGH, array_of
+
+KEEP_GRID = SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
+SHIELDED = ".shielded"
+"""Ends the name of a copy that hides its value from a runtime's optimizer."""
+
+
+def only_user(node: ir.Node) -> ir.Node | None:
+    users = node.successors()
+    return users[0] if len(users) == 1 and not node.outputs[0].is_graph_output() else None
+
+
+def dequantizer_of(value: Any, across: Collection[str]) -> ir.Node | None:
+    """The node whose one scale and zero point hold for all of a value."""
+    node = value.producer()
+    if op_of(value) == "DequantizeLinear":
+        return None if array_of(node.inputs[1]).ndim else node
+    op = SHIELDED if str(value.name).endswith(SHIELDED) else op_of(value)
+    if op not in across or _makes_values(node):
+        return None
+    parts = node.inputs if node.op_type == "Concat" else node.inputs[:1]
+    first, *others = (dequantizer_of(part, across) for part in parts)
+    return first if first and all(x and grid_of(x) == grid_of(first) for x in others) else None
+
+
+def _makes_values(node: ir.Node) -> bool:
+    if node.op_type == "Pad":
+        return not all(map(is_zero, node.inputs[2:3]))
+    return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
+
+
+def value_like(value: Any, name: str) -> ir.Value:
+    return ir.val(name, value.dtype, value.shape)
+
+
+def grid_of(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
+    scale, zero = map(array_of, node.inputs[1:])
+    return float(scale), int(zero), zero.dtype
+
+
+def op_of(value: Any) -> str:
+    return getattr(value.producer(), "op_type", "")
+
+
+def is_zero(value: Any) -> bool:
+    """An optional input that is left out counts."""
+    if value is not None and op_of(value) == "ConstantOfShape":
+        filler = value.producer().attributes.get_tensor("value")
+        return filler is None or not filler.numpy().any()
+    return value is None or (is_constant(value) and not array_of(value).any())
+
+
+def is_constant(value: ir.Value) -> bool:
+    return ir.convenience.get_const_tensor(value) is not None
