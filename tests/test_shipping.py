@@ -78,10 +78,11 @@ def test_files_load_and_are_proved_in_both_runtimes(name, path):
     report = se.verify_onnx(model, x, path)
     assert report.ok and len(report) == len(se.trace(model, x).layers), report
     report = se.verify_onnx(model, x, path, runtime="openvino")
-    if not report:  # On some processors.
+    if not report and may_saturate():
         assert "signed=False" in report.summary["cause"]
         se.export_onnx(model, x, path, signed=False)
-        assert se.verify_onnx(model, x, path, runtime="openvino")
+        report = se.verify_onnx(model, x, path, runtime="openvino")
+    assert report.ok, report
 
 
 @both_runtimes
@@ -143,7 +144,7 @@ def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
     model = nn.Sequential(Rounder(0.02, 0, 255), layer, Rounder(0.01, 0, 255), nn.Tanh())
     se.export_onnx(model, x, path)
     assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
-    monkeypatch.setattr("subgraph_extract.export.fusing.shield_float_weights", lambda graph: None)
+    monkeypatch.setattr("subgraph_extract.export.shields.shield_float_weights", lambda graph: None)
     se.export_onnx(model, x, path)
     assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
 

@@ -26,7 +26,10 @@ _OPENVINO_LAYERS = {"Convolution", "Deconvolution", "FullyConnected"}
 class Session:
     """A file loaded with the runtime's default options.
 
-    With `threads`, it is a guest in torch's process instead: it uses so many, keeps to float32,
+    By default a runtime may compute in 16 bits, or quantize a float input on the fly.
+    `full_precision` stops that.
+
+    With `threads`, it is a guest in torch's process instead: it uses so many, at full precision,
     and leaves no thread spinning. `shapes` are then those of the only inputs that it will get.
     """
 
@@ -34,8 +37,16 @@ class Session:
     fixes_shapes = False
     """Whether it is faster when it knows the shapes."""
 
-    def __init__(self, path: Path, threads: int | None = None, shapes: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        path: Path,
+        threads: int | None = None,
+        shapes: Sequence[Any] = (),
+        *,
+        full_precision: bool = False,
+    ) -> None:
         self.library, self.path = self.imported(), path
+        self.full_precision = full_precision or threads is not None
         with self._errors("load"):
             self.inputs: list[tuple[str, Any]] = self._load(threads, shapes)
             """Each one's name and NumPy type."""
@@ -96,6 +107,8 @@ class OnnxRuntime(Session):
     def _options(self) -> Any:
         options = self.library.SessionOptions()
         options.log_severity_level = 4
+        if self.full_precision:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if not self.optimized:
             options.graph_optimization_level = self.library.GraphOptimizationLevel.ORT_DISABLE_ALL
         return options
@@ -133,13 +146,10 @@ class OpenVINO(Session):
     def _load(self, threads: int | None, shapes: Sequence[Any]) -> list[tuple[str, Any]]:
         core, settings = _openvino_core(), dict[str, Any]()
         model = core.read_model(self.path)
+        if self.full_precision:
+            settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         if threads is not None:
-            settings = {
-                "INFERENCE_NUM_THREADS": threads,
-                "INFERENCE_PRECISION_HINT": "f32",
-                "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-                "ENABLE_CPU_PINNING": False,
-            }
+            settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
             model.reshape({number: list(shape) for number, shape in enumerate(shapes)})
         self._compiled = core.compile_model(model, "CPU", settings)
         self._requests = threading.local()

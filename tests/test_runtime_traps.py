@@ -1,0 +1,109 @@
+"""What the runtimes do to a right file by default: our files avoid it, and the proof names it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import subgraph_extract as se
+from subgraph_extract.export import runtimes, shields
+
+from .helpers import Net, Rounder, close, images, rounded
+
+MOVES = {
+    "concatenation": lambda m, y: torch.cat([y, m.again(y.sin())], 2),
+    "a quantizer after a concatenation": lambda m, y: m.again(torch.cat([y.cos(), y.sin()], 2)),
+    "max pool": lambda m, y: F.max_pool2d(y, 2),
+    "average pool": lambda m, y: F.avg_pool2d(y, 2),
+    "transpose": lambda m, y: y.mT,
+    "pad": lambda m, y: F.pad(y, (1, 0)),
+    "expand": lambda m, y: y[..., :1].expand(-1, -1, -1, 3),
+}
+TRANSPOSES = {
+    "before": lambda m, x: m.conv(x.sin().mT),
+    "after": lambda m, x: m.conv(x).mT.sin(),
+    "around": lambda m, x: m.conv(x.transpose(1, 2)).permute(0, 3, 1, 2).sin(),
+    "indexed channels": lambda m, x: m.conv(x[:, [1, 0, 3, 2, 5, 4, 7, 6]]),
+    "activations between": lambda m, x: m.conv(x.sin().mT.relu()).relu().mT.sin(),
+    "a gain between": lambda m, x: (2 * m.conv(x)).mT.sin(),
+}
+
+
+def moved(move):
+    def forward(m, x):
+        y = m.conv(move(m, m.first(x)))
+        return torch.cat([y, y.sin()], 1)
+
+    parts = {"first": Rounder(0.03), "again": Rounder(0.03), "conv": nn.Conv2d(3, 4, 3)}
+    return rounded(Net(forward, **parts), 6), images(2, 16)
+
+
+def transposed(forward):
+    return rounded(Net(forward, conv=nn.Conv2d(8, 8, 1)), 7), torch.randn(2, 8, 8, 8)
+
+
+def in_openvino(path, x):
+    return runtimes.OpenVINO(path, full_precision=True).run([x])[0]
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_signed_values_keep_their_fractions_when_they_are_moved(name, path):
+    model, x = moved(MOVES[name])
+    se.export_onnx(model, x, path)
+    close(in_openvino(path, x), model(x), 0.01)
+
+
+@pytest.mark.parametrize("name", TRANSPOSES)
+def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
+    model, x = transposed(TRANSPOSES[name])
+    se.export_onnx(model, x, path)
+    close(in_openvino(path, x), model(x))
+
+
+@pytest.mark.parametrize(
+    "make, named",
+    [
+        (lambda: moved(MOVES["concatenation"]), "whole numbers"),
+        (lambda: transposed(TRANSPOSES["after"]), "channels last"),
+    ],
+)
+def test_a_file_without_the_shields_is_told_why(make, named, path, monkeypatch):
+    monkeypatch.setattr(shields, "shield_from_openvino", lambda graph: None)
+    model, x = make()
+    se.export_onnx(model, x, path)
+    assert named in se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
+    assert se.verify_onnx(model, x, path)
+
+
+@pytest.fixture
+def in_bfloat16(monkeypatch):
+    """On any processor, a runtime that rounds what it takes and gives unless it is told not to."""
+
+    class Lowering(runtimes.OnnxRuntime):
+        def run(self, inputs):
+            if self.full_precision:
+                return super().run(inputs)
+            outputs = super().run([x.bfloat16().float() for x in inputs])
+            return [y.bfloat16().float() for y in outputs]
+
+    monkeypatch.setitem(runtimes.RUNTIMES, "onnxruntime", Lowering)
+
+
+def test_a_lower_precision_is_noted_and_hides_no_fault(in_bfloat16, path):
+    se.export_onnx(model := nn.Sequential(nn.Linear(8, 8)), x := torch.randn(9, 8), path)
+    report = se.verify_onnx(model, x, path)
+    assert report.ok and "lowers" in report["0"]["note"], report
+    assert report.summary["least_sqnr"] == pytest.approx(35) and report.summary["output_sqnr"] < 70
+    model[0].weight.data *= 1.001
+    assert "other weights" in se.verify_onnx(model, x, path).summary["cause"]
+
+
+@pytest.mark.parametrize("in_layer", [True, False])
+def test_a_lower_precision_that_hurts_fails(in_layer, in_bfloat16, path):
+    layer, x = nn.Linear(2, 1, bias=False), 1000 + torch.randn(9, 2)
+    layer.weight.data = torch.tensor([[1.0, -1.0]])
+    model = Net(lambda m, x: m.layer(x if in_layer else (x - 1000).sin()), layer=layer)
+    se.export_onnx(model, x, path)
+    report = se.verify_onnx(model, x, path)
+    assert not report and "PRECISION_HINT" in report.summary["cause"], report
+    assert report["layer"]["ok"] != in_layer
