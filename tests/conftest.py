@@ -1,3 +1,6 @@
+import contextlib
+import functools
+import gc
 import os
 
 os.environ.setdefault("NNCF_CI", "1")
@@ -26,6 +29,18 @@ def pytest_collection_modifyitems(config, items):
     if config.option.second_device:
         second_device.register()
         items[:] = [item for item in items if "device" in item.fixturenames]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick():
+    """Spares the tests two costs that change no result."""
+    gc.freeze()  # Or each full collection walks all that was imported.
+    gc.set_threshold(20_000)
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+        # torch parses every ONNX operator again for each export.
+        ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
 
 
 @pytest.fixture(autouse=True)
