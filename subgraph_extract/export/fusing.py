@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .passes import SEEN_THROUGH, add_initializer, array_of
+from .passes import SEEN_THROUGH, add_initializer, array_of, insert_on_input
 from .patterns import (
     KEEP_GRID,
     SHIELDED,
@@ -21,7 +21,6 @@ from .patterns import (
     is_zero,
     only_user,
     op_of,
-    value_like,
 )
 
 REPEATED = ".repeated"
@@ -68,7 +67,7 @@ def place_biases(graph: ir.Graph) -> None:
             layer.resize_inputs(3)
             layer.replace_input_with(2, bias[0])
         if _way_to_quantizer(layer, SEEN_THROUGH)[1] is None:
-            total = value_like(y, y.name)
+            total = ir.val(y.name, y.dtype, y.shape)
             y.replace_all_uses_with(total, replace_graph_outputs=True)
             y.name += UNBIASED
             layer.resize_inputs(2)
@@ -103,12 +102,9 @@ def _cuts(clip: ir.Node, quantizer: ir.Node) -> bool:
 
 
 def _requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
-    x, name, grid = user.inputs[0], user.outputs[0].name, like.inputs[1:]
-    integers, floats = value_like(x, f"{name}{REPEATED}"), value_like(x, f"{name}.rounded")
+    integers = insert_on_input(graph, user, "QuantizeLinear", REPEATED, *like.inputs[1:])
+    insert_on_input(graph, user, "DequantizeLinear", ".rounded", *like.inputs[1:])
     integers.dtype = ir.DataType.from_numpy(grid_of(like)[2])
-    graph.insert_before(user, ir.node("QuantizeLinear", [x, *grid], outputs=[integers]))
-    graph.insert_before(user, ir.node("DequantizeLinear", [integers, *grid], outputs=[floats]))
-    user.replace_input_with(0, floats)
 
 
 def _widen(graph: ir.Graph, clip: ir.Node, scale: np.ndarray) -> None:

@@ -111,6 +111,17 @@ def _store_weights(graph: ir.Graph) -> None:
         )
 
 
+def insert_on_input(
+    graph: ir.Graph, user: ir.Node, op: str, suffix: str, *operands: Any
+) -> ir.Value:
+    """Lead `user`'s first input through a new node, whose output is named after `user`'s."""
+    x: Any = user.inputs[0]
+    y = ir.val(f"{user.outputs[0].name}{suffix}", x.dtype, x.shape)
+    graph.insert_before(user, ir.node(op, [x, *operands], outputs=[y]))
+    user.replace_input_with(0, y)
+    return y
+
+
 def array_of(value: Any) -> np.ndarray:
     return ir.convenience.get_const_tensor(value).numpy()  # type: ignore[union-attr]
 

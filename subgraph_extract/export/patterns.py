@@ -39,10 +39,6 @@ def _makes_values(node: ir.Node) -> bool:
     return node.op_type == "Resize" and node.attributes.get_string("mode", "nearest") != "nearest"
 
 
-def value_like(value: Any, name: str) -> ir.Value:
-    return ir.val(name, value.dtype, value.shape)
-
-
 def grid_of(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
     scale, zero = map(array_of, node.inputs[1:])
     return float(scale), int(zero), zero.dtype

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .passes import SEEN_THROUGH, add_initializer, array_of
-from .patterns import KEEP_GRID, SHIELDED, dequantizer_of, is_constant, op_of, value_like
+from .passes import SEEN_THROUGH, add_initializer, array_of, insert_on_input
+from .patterns import KEEP_GRID, SHIELDED, dequantizer_of, is_constant, op_of
 
 _POOLS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax"}
 _KEEP_TYPE = KEEP_GRID | _POOLS | {"Gather", "Expand"}
@@ -23,9 +23,7 @@ def shield_float_weights(graph: ir.Graph) -> None:
     for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]:
         x, weight = layer.inputs[:2]
         if weight is not None and is_constant(weight) and dequantizer_of(x, SEEN_THROUGH):
-            copy = ir.node("Sum", [x], outputs=[value_like(x, f"{layer.outputs[0].name}.input")])
-            graph.insert_before(layer, copy)
-            layer.replace_input_with(0, copy.outputs[0])
+            insert_on_input(graph, layer, "Sum", ".input")
 
 
 def shield_from_openvino(graph: ir.Graph) -> None:
@@ -34,9 +32,7 @@ def shield_from_openvino(graph: ir.Graph) -> None:
         x: Any = user.inputs[0]
         name = user.outputs[0].name
         floor = add_initializer(graph, f"{name}.floor", np.array(-np.inf), x.dtype)
-        copy = value_like(x, f"{name}{SHIELDED}")
-        graph.insert_before(user, ir.node("Max", [x, floor], outputs=[copy]))
-        user.replace_input_with(0, copy)
+        insert_on_input(graph, user, "Max", SHIELDED, floor)
 
 
 def signed_moves(graph: ir.Graph) -> Iterator[ir.Node]:
