@@ -51,20 +51,26 @@ def verify_onnx(
     def is_right(outputs: list[Tensor]) -> bool:
         return allowance.excess(outputs, source.outputs) is None
 
+    def is_wrong_as_written() -> bool:
+        try:
+            return not is_right(Unoptimized(path).run(source.inputs))
+        except ExtractionError:  # onnxruntime is not installed.
+            return False
+
     lowered = not is_right(actual) and is_right(kind(path, full_precision=True).run(source.inputs))
     if lowered:  # The runtime rounds activations, so it is held to what a quantized model is.
         allowance.limit = max(allowance.limit, TIES_TOLERANCE)
     rows = _rows(file, checks_of(source.program), source.inputs, runtime)
-    cause = next((f"{row['name']}: {row['note']}" for row in rows if not row["ok"]), "")
-    if not cause and not is_right(actual):
-        cause = (
-            causes.LOWERED
-            if lowered
-            else causes.between_layers(file.graph, runtime, allowance.rounds)
-        )
-        with contextlib.suppress(ExtractionError):  # onnxruntime is not installed.
-            if not lowered and not is_right(Unoptimized(path).run(source.inputs)):
-                cause = causes.ELSEWHERE
+    if failed := [row for row in rows if not row["ok"]]:
+        cause = f"{failed[0]['name']}: {failed[0]['note']}"
+    elif is_right(actual):
+        cause = ""
+    elif lowered:
+        cause = causes.LOWERED
+    elif is_wrong_as_written():
+        cause = causes.ELSEWHERE
+    else:
+        cause = causes.between_layers(file.graph, runtime, allowance.rounds)
     limit = -20 * math.log10(allowance.limit) if allowance.limit else None
     return Parity(
         rows,
