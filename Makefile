@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-toolkits test-oldest demo
+.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -34,6 +34,11 @@ test-toolkits: .venv-toolkits/ready
 
 test-oldest: .venv-oldest/ready
 	$(call within,.venv-oldest) pytest -q -n 2 --dist loadfile
+
+gpu: .venv/ready
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "make gpu needs a GPU, and torch sees none.")'
+	$(call within,.venv) pytest -q -k cuda
+	$(call within,.venv) benchmarks --device cuda
 
 demo: .venv/ready
 	$(call within,.venv) examples.demo

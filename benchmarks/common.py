@@ -21,6 +21,9 @@ import subgraph_extract as se
 from subgraph_extract.cli.devices import resolve_device
 from subgraph_extract.cli.images import ImageFolder
 
+WEIGHTS: dict[str, str] = {}
+"""For each pretrained model that was asked for, where its weights came from."""
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
@@ -49,12 +52,15 @@ def publish(name: str, reports: dict[str, se.Report], args: argparse.Namespace) 
     """Print the tables, and write them as JSON beside the hardware and versions."""
     for title, report in reports.items():
         print(f"\n== {title}\n{report}")
+    facts = environment(args.device)
+    hardware = facts["hardware"]
+    print(f"\nDevice: {args.device}, {hardware['gpu'] or hardware['cpu']}")
+    for model, origin in WEIGHTS.items():
+        print(f"Weights of {model}: {origin}")
     results = {title: report.to_dict() for title, report in reports.items()}
     args.output.mkdir(parents=True, exist_ok=True)
     path = args.output / f"{name}.json"
-    path.write_text(
-        json.dumps({"version": 1, **environment(args.device), "results": results}, indent=2)
-    )
+    path.write_text(json.dumps({"version": 1, **facts, "results": results}, indent=2))
     print(f"\nWrote {path}", file=sys.stderr)
 
 
@@ -84,7 +90,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "gpu": gpu,
     }
-    return {"hardware": hardware, "versions": versions}
+    return {"hardware": hardware, "versions": versions, "weights": WEIGHTS}
 
 
 def add_images(parser: argparse.ArgumentParser) -> None:

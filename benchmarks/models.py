@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.images import MEAN, STD
 from subgraph_extract.cli.quantize import quantize
+from subgraph_extract.errors import first_line
 
 from . import common, recipes
 
@@ -80,9 +82,20 @@ def randomised(model: nn.Module) -> nn.Module:
 
 
 def pretrained(name: str) -> nn.Module:
-    import timm
+    """timm's, or else with seeded random weights. `common.publish` says which."""
+    torch.manual_seed(0)
+    try:
+        import timm
 
-    return timm.create_model(f"{name}.a1_in1k", pretrained=True).eval()
+        tag = ".a1_in1k" if name in ("resnet18", "resnet50") else ""
+        model, common.WEIGHTS[name] = timm.create_model(name + tag, pretrained=True), "pretrained"
+    except Exception as error:  # The hub's client has many kinds of error.
+        common.WEIGHTS[name] = (
+            f"seeded random, as none could be downloaded ({first_line(error)[:80]})"
+        )
+        print(f"{name}: {common.WEIGHTS[name]}", file=sys.stderr)
+        model = resnet50() if name == "resnet50" else architecture(f"timm:{name}")[0]
+    return model.eval()
 
 
 class Bottleneck(nn.Module):
@@ -108,7 +121,7 @@ def conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Modul
 
 
 def resnet50() -> nn.Module:
-    """Built here, so that the speed benchmarks need neither a download nor a model zoo."""
+    """Built here, for machines that have no model zoo."""
     torch.manual_seed(0)
     parts, inputs = [conv_bn(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
     for width, count in {64: 3, 128: 4, 256: 6, 512: 3}.items():
@@ -162,7 +175,7 @@ def transformers() -> Iterator[tuple[str, nn.Module, Any]]:
 
 def subject(quick: bool, device: torch.device) -> tuple[nn.Module, Tensor]:
     """What the speed benchmarks run: ResNet-50, quantized by NNCF if that is installed."""
-    model, size = (encoder_decoder(4), 16) if quick else (resnet50(), 224)
+    model, size = (encoder_decoder(4), 16) if quick else (pretrained("resnet50"), 224)
     x = torch.randn(1, 3, size, size)
     if common.installed("nncf"):
         model = seven_bit(model, x)

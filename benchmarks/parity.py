@@ -37,16 +37,14 @@ def main(argv: list[str] | None = None) -> int:
     if args.transformers:
         reports = {"parity": transformers(args)}
     else:
-        reports = run(args, download=not args.architectures, zoo=args.architectures)
+        reports = run(args, zoo=args.architectures)
     common.publish("parity", reports, args)
     return 0 if reports["parity"].summary["ok"] else 1
 
 
-def run(
-    args: argparse.Namespace, download: bool = False, zoo: bool = False
-) -> dict[str, se.Report]:
+def run(args: argparse.Namespace, zoo: bool = False) -> dict[str, se.Report]:
     reports = {}
-    for name, model, x in sources(args.quick, download, zoo):
+    for name, model, x in sources(args.quick, zoo):
         print(f"Checking {name}", file=sys.stderr)
         reports[name] = check(model.to(args.device), x.to(args.device))
     rows = [
@@ -101,15 +99,14 @@ def transformers(args: argparse.Namespace) -> se.Report:
     return se.Report(rows, ok=all(row["ok"] for row in rows))
 
 
-def sources(quick: bool, download: bool, zoo: bool) -> Iterator[tuple[str, nn.Module, Tensor]]:
+def sources(quick: bool, zoo: bool) -> Iterator[tuple[str, nn.Module, Tensor]]:
     torch.manual_seed(0)
     floats = {"decoder": encoder_decoder()}
     if zoo and not quick:
         yield from ((name, *models.architecture(name)) for name in models.ARCHITECTURES)
-    elif download and not quick:
-        floats |= {f"{name}.a1_in1k": models.pretrained(name) for name in ("resnet18", "resnet50")}
     elif not quick:
-        floats["resnet50"] = models.resnet50()
+        names = ["resnet18"] * common.installed("timm") + ["resnet50"]
+        floats |= {name: models.pretrained(name) for name in names}
     for name, model in floats.items():
         x = torch.randn(2, 3, 32, 32) if quick else torch.randn(2, 3, 224, 224)
         yield name, model, x

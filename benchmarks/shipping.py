@@ -15,8 +15,9 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import UNet, encoder_decoder
-from subgraph_extract.export.runtimes import RUNTIMES, may_saturate
+from subgraph_extract.export.runtimes import RUNTIMES
 from subgraph_extract.speed.timing import race
+from subgraph_extract.support.devices import may_saturate
 from subgraph_extract.support.inputs import as_arguments
 from subgraph_extract.support.trees import tensors_in
 

@@ -38,3 +38,7 @@ def check_names(argument: str, names: object) -> list[str]:
     if not listed or not all(isinstance(name, str) for name in listed):
         raise ExtractionError(f"{argument} must be a list of one or more names, not {names!r}.")
     return listed
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]

@@ -18,6 +18,7 @@ from .modules.block import Block
 from .modules.build import BATCHNORM_MODES, build_block, build_region
 from .released import stamped, upgraded
 from .report import Report
+from .support.memory import on_out_of_memory
 from .support.models import as_module, is_a
 from .support.state import pause_gc, under
 
@@ -72,6 +73,7 @@ class Graph:
         Graph.__init__(self, Program.of(upgraded(self, state)["tape"], None))
 
 
+@on_out_of_memory("the example's batch size")
 def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> Graph:
     """Read a model once, as it computes in eval mode. Later changes to it do not show."""
     if isinstance(model, Graph):
@@ -81,6 +83,7 @@ def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> 
     return Graph(program)
 
 
+@on_out_of_memory("the example's batch size")
 @under(pause_gc)
 def extract_layers(
     model: Any, example_inputs: Any = None, *, batchnorm: str = "frozen"
@@ -92,6 +95,7 @@ def extract_layers(
     return {name: build_block(match, batchnorm, consume) for name, match in program.matches.items()}
 
 
+@on_out_of_memory("the example's batch size")
 def extract_model(
     model: Any,
     input_nodes: list[str],

@@ -19,6 +19,7 @@ from .graph.interpreter import evaluate
 from .graph.node import constants_of
 from .matching.program import Program
 from .modules.block import Block
+from .support.memory import raise_if_out_of_memory
 from .support.models import as_module, unwrap
 
 __all__ = ["extract_model", "plugin"]
@@ -94,6 +95,7 @@ def _for_bias_correction(model: Any, graph: Any, inputs: list[Any], outputs: lis
             block, evaluate(weight.args[0] if weight.args else constants_of(weight)[0])
         )
     except ExtractionError as error:
+        raise_if_out_of_memory(error)
         nncf_logger.warning(f"The bias of {inputs[0]!r} is not corrected: {error}")
         return None
 

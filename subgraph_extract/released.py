@@ -13,7 +13,7 @@ from typing import Any
 from .errors import ExtractionError
 
 State = dict[str, Any]
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 """Release 0.1 wrote no version, and counts as 0."""
 _VERSION_KEY = "_pickle_version"
 
@@ -25,6 +25,7 @@ MOVED = {
     "graph.program": ["graph.primitives"],
     "graph.quantizers": ["graph.fake_quant"],
     "parity": ["analysis.verify"],
+    "speed.kernels": ["speed.released_kernels"],
 }
 
 # By class: the fields of version 0 that have another name now.

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.modules.block import folded
-from subgraph_extract.speed import kernels
+from subgraph_extract.speed import layers
 from subgraph_extract.speed.timing import Timing, peak_bytes
 
 from .cases import CASES
@@ -52,57 +51,63 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(
-    ("kernel", "layer"),
+    ("backend", "layer"),
     [
-        *(
-            pytest.param(kernels.Prepacked, layer, marks=on_x86)
-            for layer in LAYERS
-            if layer != "conv1d"
-        ),
-        *((kernels.CudaGraph, layer) for layer in LAYERS),
-        (kernels.Pointwise, "pointwise"),
-        (kernels.ChannelsLast, "transposed"),
+        *(pytest.param("prepacked", layer, marks=on_x86) for layer in LAYERS if layer != "conv1d"),
+        *(("cuda_graph", layer) for layer in LAYERS),
+        ("matmul", "pointwise"),
+        ("channels_last", "transposed"),
     ],
 )
-def test_each_kernel_holds_at_other_shapes_and_survives_copying(kernel, layer, device):
+def test_each_kernel_holds_at_other_shapes_and_survives_copying(
+    backend, layer, device, monkeypatch
+):
+    needs = {"prepacked": "cpu", "cuda_graph": "cuda"}.get(backend, device.type)
+    favour(monkeypatch, backend := backend if device.type == needs else "folded")
     make, shape = LAYERS[layer]
     model, x = (
         randomised(nn.Sequential(make(), nn.SyncBatchNorm(4))).to(device),
         torch.randn(shape, device=device),
     )
-    fast = kernel(folded(se.extract_layers(model, x)["0"]), x)
+    fast = se.accelerate(se.extract_layers(model, x)["0"], x)
+    assert fast.backend == backend and type(fast) is se.Block
     limit = 1e-4 if device.type == "cpu" else 1e-2  # TF32 is on by default.
     for other in (x, x[:1], torch.randn(3, 4, *(size + 3 for size in shape[2:]), device=device)):
         close(fast(other), model(other), limit)
     close(pickle.loads(pickle.dumps(fast))(x), model(x), limit)
     close(torch.export.export(fast, (x,)).module()(x), model(x), limit)
+    close(torch.compile(fast, backend="eager", fullgraph=True)(x), model(x), limit)
+    torch.compiler.reset()
     close(copy.deepcopy(fast).double()(x.double()), copy.deepcopy(model).double()(x.double()))
-    for tensor in (fast.block.weight, fast.block.weight.data, fast.block.bias.data):
+    for tensor in (fast.weight, fast.weight.data, fast.bias.data):
         tensor.mul_(2)
-        close(fast(x), fast.block(x), limit)
+        close(fast(x), fast.forward(x), limit)
     fast(x.requires_grad_()).sum().backward()
     assert x.grad is not None
 
 
 @on_x86
 @pytest.mark.parametrize("name", ["conv", "res.conv2", "fc"])
-def test_int8_agrees_on_the_quantized_models_own_inputs(name):
+def test_int8_agrees_on_the_quantized_models_own_inputs(name, monkeypatch):
+    favour(monkeypatch, "int8")
     model = nncf_quantized(Small(), [x := images()], 4)
     block = se.extract_layers(model, x)[name]
     entering, leaving = next(se.capture(model, [images(3, 11)]))[name]
-    report = se.accelerate(block, entering[:1], int8=True).acceleration_report
-    assert report["int8"]["note"] == ""
-    close(kernels.Int8(folded(block), entering[:1])(entering), leaving, 1e-3)
+    fast = se.accelerate(block, entering[:1], int8=True)
+    assert fast.backend == "int8"
+    close(fast(entering), leaving, 1e-3)
+    huge = 1e12 * entering.sign()
+    close(fast(huge), block(block.layer.input_grid.snap(huge)), 1e-3)
     assert "int8" not in [row["name"] for row in se.accelerate(block, entering).acceleration_report]
 
 
 def test_wrong_and_missing_candidates_are_dropped(monkeypatch):
     monkeypatch.setattr(
-        kernels.ChannelsLast,
+        layers.ChannelsLast,
         "run",
         lambda self, block, x: block.op(x, -block.weight, block.bias),
     )
-    monkeypatch.setattr(kernels.Prepacked, "run", lambda *_: torch.ops.mkldnn.no_such_call())
+    monkeypatch.setattr(layers.Prepacked, "run", lambda *_: torch.ops.mkldnn.no_such_call())
     block = se.extract_layers(Small(), images())["conv"]
     report = se.accelerate(block, torch.zeros(1, 3, 8, 8)).acceleration_report
     assert "dropped" in report["channels_last"]["note"] and "skipped" in report["prepacked"]["note"]

@@ -81,13 +81,13 @@ def test_any_change_shows(name):
 
 def test_the_engine_is_kept_when_nothing_has_changed():
     fast = se.accelerate(Model(), x := images())
-    engine = fast._dispatcher._engine
+    engine = fast._dispatcher.engine
     fast.conv.weight.data_ptr()
     fast.conv.register_forward_hook(print).remove()
     fast.train().eval()(x.clone().requires_grad_())
     calls = count_calls(fast)
     fast(x)
-    assert fast._dispatcher._engine is engine and not calls
+    assert fast._dispatcher.engine is engine and not calls
 
 
 def test_threads_share_one_rebuild():
@@ -98,7 +98,7 @@ def test_threads_share_one_rebuild():
     with ThreadPoolExecutor(4) as pool:
         for y in pool.map(fast, [x] * 8):
             close(y, model(x))
-    assert len(builds) == 1 and fast._dispatcher._engine is not None
+    assert len(builds) == 1 and fast._dispatcher.engine is not None
 
 
 def test_a_view_that_numpy_kept_cannot_part_the_engine_from_the_state_dict():

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.export.runtimes import may_saturate
+from subgraph_extract.export.runtimes import RUNTIMES
+from subgraph_extract.speed import engines
 from subgraph_extract.speed.integers import IntegerAdd, IntegerLayer
+from subgraph_extract.support.devices import may_saturate
 
 from .helpers import (
     Rounder,
@@ -63,7 +65,7 @@ def test_on_any_device(device, monkeypatch):
 def test_activations_stay_bytes_between_integer_kernels(monkeypatch):
     favour(monkeypatch, "kernels")
     fast = se.accelerate(seven_bit(Small(), x := images()), x)
-    parts = list(fast._dispatcher._engine.modules())
+    parts = list(fast._dispatcher.engine.run.__self__.modules())
     assert sum(isinstance(part, IntegerLayer) and part.leaving is not None for part in parts) == 3
     assert any(isinstance(part, IntegerAdd) for part in parts)
 
@@ -134,6 +136,13 @@ def test_a_candidate_that_saturates_is_dropped_with_the_reason():
         assert ("saturate" in fast.acceleration_report[name]["note"]) == may_saturate()
 
 
+def threads_of(session):
+    """As the runtime itself reports them."""
+    if session.package == "openvino":
+        return session._compiled.get_property("INFERENCE_NUM_THREADS")
+    return session._session.get_session_options().intra_op_num_threads
+
+
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino, int8"])
 def test_a_block_in_a_runtime_follows_torchs_threads_and_leaves_none_spinning(backend, monkeypatch):
     favour(monkeypatch, backend)
@@ -143,14 +152,82 @@ def test_a_block_in_a_runtime_follows_torchs_threads_and_leaves_none_spinning(ba
         se.extract_layers(model, x)["res.conv1"], entering, int8=True, runtimes=True
     )
     assert fast.backend == backend, fast.acceleration_report
-    sessions = fast._dispatcher._engine._session
-    torch.set_num_threads(2)
-    close(fast(entering), leaving, 1e-3)
-    assert sessions.cache_info().currsize == 2
+    used, kind = [], RUNTIMES[backend.partition(",")[0]]
+    monkeypatch.setattr(kind, "run", lambda s, x, run=kind.run: used.append(s) or run(s, x))
+    for count in (1, 2):
+        torch.set_num_threads(count)
+        close(fast(entering), leaving, 1e-3)
+        assert threads_of(used.pop()) == count
     twin = pickle.loads(pickle.dumps(fast))
     close(twin(entering), leaving, 1e-3)
-    assert twin._dispatcher._engine is not None
+    assert twin._dispatcher.engine is not None
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.3)
     assert time.process_time() - before < 0.15
+
+
+def two_layers(scale=0.02):
+    layers = [x for _ in range(2) for x in (Rounder(scale), nn.Conv2d(3, 3, 3, padding=1))]
+    return rounded(nn.Sequential(*layers), 7)
+
+
+@on_x86
+def test_integer_kernels_clip_huge_values(monkeypatch):
+    favour(monkeypatch, "kernels")
+    fast = se.accelerate(model := two_layers(), x := images())
+    x[:, 0], x[:, 1] = 1e9, -1e9
+    assert fast.backend == "kernels" and sqnr(fast, model, [x]) > 35
+
+
+def damage(monkeypatch, fault):
+    """Makes the engines in torch compute on `fault(x)`."""
+    build = engines._build
+
+    def damaged(*given):
+        run = build(*given)
+        return lambda x: run(fault(x))
+
+    monkeypatch.setattr(engines, "_build", damaged)
+
+
+@pytest.mark.parametrize("kind", ["model", "block"])
+def test_an_example_of_zeros_does_not_hide_a_wrong_engine(kind, monkeypatch):
+    damage(monkeypatch, torch.neg)
+    model = Small() if kind == "model" else se.extract_layers(Small(), images())["conv"]
+    fast = se.accelerate(model, torch.zeros(1, 3, 8, 8))
+    assert fast.backend == "block" and "dropped" in fast.acceleration_report["folded"]["note"]
+
+
+def test_a_dark_example_does_not_hide_saturation(monkeypatch):
+    damage(monkeypatch, lambda x: x.clamp(-100, 100))
+    fast = se.accelerate(two_layers(scale=2.0), images())
+    assert "dropped" in fast.acceleration_report["kernels"]["note"]
+
+
+@pytest.mark.parametrize("kind", ["model", "block"])
+def test_an_engine_that_is_built_again_is_checked_again(kind, monkeypatch):
+    favour(monkeypatch, "folded")
+    x, models = images(), [Small(), Small()]
+    first, second = models if kind == "model" else (se.extract_layers(m, x)["conv"] for m in models)
+    fast = se.accelerate(first, x)
+    with monkeypatch.context() as patch:
+        damage(patch, torch.neg)
+        fast.load_state_dict(second.state_dict())
+        close(fast(x), second(x))
+    assert fast.backend == "block" and "dropped" in fast.acceleration_report["folded"]["note"]
+    fast.load_state_dict(first.state_dict())
+    close(fast(x), first(x))
+    assert fast.backend == "folded" and not fast.acceleration_report["folded"]["note"]
+
+
+def test_a_frozen_model_checks_only_its_inputs(monkeypatch):
+    favour(monkeypatch, "kernels")
+    model, x = Small(), images()
+    fast = se.accelerate(model, x, frozen=True)
+    monkeypatch.setattr("subgraph_extract.speed.watch.Watch.is_unchanged", None)
+    for twin in (fast, pickle.loads(pickle.dumps(fast))):
+        close(twin(x), model(x))
+        assert twin._dispatcher.engine.backend == "kernels"
+    fast(x.requires_grad_()).sum().backward()
+    assert x.grad is not None

@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
 import subgraph_extract as se
 from benchmarks import __main__ as suite
-from benchmarks import calibration, common, parity, sensitivity, shipping, whole
+from benchmarks import calibration, common, models, parity, sensitivity, shipping, whole
 from examples import demo, reconstruct_block
 
 
@@ -17,11 +18,23 @@ from examples import demo, reconstruct_block
 def test_the_suite(peers, tmp_path, monkeypatch, device):
     if not peers:
         monkeypatch.setattr(common, "installed", lambda package: False)
-    assert suite.main(["--quick", "--device", device.type, "--output", str(tmp_path)]) == 0
+    parts = ["--only", "parity", "latency", "extraction"]
+    assert suite.main(["--quick", *parts, "--device", device.type, "--output", str(tmp_path)]) == 0
     written = json.loads((tmp_path / "suite.json").read_text())
     names = [row["name"] for row in written["results"]["latency: float32, batch 1"]["layers"]]
     assert "accelerate" in names and ("NNCF" in names) == peers
     assert written["versions"]["torch"] and (tmp_path / "latency.png").exists() == peers
+
+
+def test_weights_that_cannot_be_downloaded_are_random_and_said_to_be(monkeypatch, capsys):
+    def offline(name, pretrained=False, create=timm.create_model):
+        if pretrained:
+            raise ConnectionError("no route")
+        return create(name)
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    first, second = (models.pretrained("test_resnet").fc.weight for _ in range(2))
+    assert torch.equal(first, second) and "seeded random" in capsys.readouterr().err
 
 
 def test_parity_exits_non_zero_on_a_mismatch(tmp_path, monkeypatch):

@@ -9,10 +9,10 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize
 
 import subgraph_extract as se
-from subgraph_extract.speed import kernels
 
 from .cases import CASES
 from .helpers import Net, Small, close, images, nncf_quantized, pt2e, randomised
+from .test_accelerate import favour
 
 INTEGERS = {
     8: {onnx.TensorProto.INT8, onnx.TensorProto.UINT8},
@@ -129,9 +129,10 @@ def test_an_activation_grid_narrower_than_its_type_is_clipped(path):
     close(run(path, x), model(x))
 
 
-def test_an_accelerated_block(path):
+def test_an_accelerated_block(path, monkeypatch):
+    favour(monkeypatch, "channels_last")
     block = se.extract_layers(nncf_quantized(Small(), [x := images()]), x)["conv"]
-    se.export_onnx(kernels.ChannelsLast(block, x), x, path)
+    se.export_onnx(se.accelerate(block, x), x, path)
     close(run(path, x), block(x))
 
 

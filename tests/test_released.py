@@ -35,12 +35,13 @@ def stored(folder):
 
 @torch.no_grad()
 def test_modules_compute_what_they_did(stored):
-    for module, x, y in stored["modules"].values():
+    for key, (module, x, y) in stored["modules"].items():
         for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
             close(twin(x), y, 1e-5)
         assert repr(module)
-        if dispatcher := vars(module).get("_dispatcher"):
-            assert dispatcher._engine is not None
+        if key.startswith("accelerated") or key in ("ChannelsLast", "Pointwise", "Prepacked"):
+            holder = module if key.startswith("accelerated") else module.block
+            assert holder._dispatcher.engine.backend == holder.backend != "block"
 
 
 def test_state_dicts_load_into_fresh_modules(stored):

@@ -12,6 +12,7 @@ from ..extraction import program_of, source_of
 from ..matching.program import Program
 from ..modules.build import BATCHNORM_MODES
 from ..support.data import Transform, batches
+from ..support.memory import on_out_of_memory
 from ..support.models import named_modules
 from .taps import Tapped, Taps
 
@@ -42,14 +43,19 @@ def _stream(
 ) -> Iterator[Tapped]:
     """The model is read again only for a batch that takes another route than the last."""
     taps, known_route = None, None
-    for batch in data:
+
+    @on_out_of_memory("the size of each batch")
+    def capture(batch: Any) -> Tapped:
+        nonlocal taps, known_route
         if taps is not None:
             tapped, route = taps.run(model, batch)
         if taps is None or route != known_route:
             program = program_of(model, batch)
             taps = Taps(program, _running(program, names), batchnorm)
             tapped, known_route = taps.run(model, batch)
-        yield tapped
+        return tapped
+
+    return (capture(batch) for batch in data)
 
 
 def _running(program: Program, names: list[str] | None) -> list[str]:

@@ -13,6 +13,7 @@ from ..graph.interpreter import Cursor
 from ..modules.block import folded
 from ..report import Report, Row
 from ..support.data import Transform, batches
+from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import page
 from .layer_pair import LayerPair
@@ -31,6 +32,7 @@ class Comparison(Report):
         page.save(self.to_html(sensitivity), path)
 
 
+@on_out_of_memory("the size of each batch")
 @measuring
 def compare(
     float_model: Any,

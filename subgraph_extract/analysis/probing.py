@@ -18,6 +18,7 @@ from torch import Tensor
 from ..graph.interpreter import Values, evaluate, run_node
 from ..graph.node import Node
 from ..quantizers.site import Site
+from ..support.memory import raise_if_out_of_memory
 from .layer_pair import target_of
 from .pairing import ModelPair
 from .replay import OnActivation, Replay, unquantized
@@ -159,7 +160,8 @@ class Probe:
                     retain_graph=True,
                     allow_unused=True,
                 )
-            except RuntimeError:  # A call has no derivative, or overwrote what that needs.
+            except RuntimeError as error:  # A call has no derivative, or overwrote what that needs.
+                raise_if_out_of_memory(error)
                 dots.squares.clear()
                 return
             dots.end_probe()

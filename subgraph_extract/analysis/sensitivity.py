@@ -19,6 +19,7 @@ from ..matching.quantizers import QuantizerMatch
 from ..quantizers.find import constant_site
 from ..report import Report, Row
 from ..support.data import Transform, batches
+from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import causes, page
 from .outputs import OutputMeter
@@ -43,6 +44,7 @@ class Sensitivity(Report):
         page.save(self.to_html(), path)
 
 
+@on_out_of_memory("the size of each batch")
 @measuring
 def sensitivity(
     float_model: Any,

@@ -14,6 +14,7 @@ from ..matching.program import Program
 from ..modules.build import BATCHNORM_MODES
 from ..modules.region import Region, cut_of
 from ..report import Report, Row
+from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
 from ..support.trees import tensors_in
@@ -27,6 +28,7 @@ class Parity(Report):
         return bool(self.summary["ok"])
 
 
+@on_out_of_memory("the example's batch size")
 @measuring
 def verify(
     model: Any,

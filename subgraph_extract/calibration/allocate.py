@@ -29,6 +29,7 @@ from ..quantizers.grid import Grid
 from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform, batches
+from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from .calibrate import copy_of, loading, with_progress
 from .layer import first_sentence
@@ -41,6 +42,7 @@ class _Option(NamedTuple):
     bias: Tensor
 
 
+@on_out_of_memory("memory_budget or the size of each batch")
 @measuring
 def allocate_bits(
     float_model: Any,

@@ -17,6 +17,7 @@ from ..extraction import source_of
 from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform, batches
+from ..support.memory import on_out_of_memory
 from ..support.models import clone, device_of
 from ..support.state import measuring
 from .pipeline import Pipeline
@@ -27,6 +28,7 @@ STEPS = ("ranges", "scales", "rounding", "bias")
 """In the order in which they are taken."""
 
 
+@on_out_of_memory("memory_budget or the size of each batch")
 @measuring
 def calibrate(
     float_model: Any,

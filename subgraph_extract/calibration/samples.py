@@ -20,6 +20,7 @@ from ..errors import ExtractionError
 from ..graph.interpreter import Cursor
 from ..support import ranks
 from ..support.data import tensors_of
+from ..support.memory import raise_if_out_of_memory
 from ..support.trees import map_tensors
 from .objective import LEAST_ROWS
 from .store import Store
@@ -164,7 +165,8 @@ class Samples:
         try:
             for piece in pieces.values():
                 self.traces(piece)
-        except ExtractionError:
+        except ExtractionError as error:
+            raise_if_out_of_memory(error)
             return False
         self.batches.remove(batch)
         self.store.take(f"{batch.key}.input")

@@ -18,6 +18,7 @@ from ..modules.block import Block
 from ..modules.region import Region, cut_of
 from ..quantizers.grid import Grid, is_same
 from ..support.inputs import sample
+from ..support.memory import on_out_of_memory
 from ..support.models import device_of, unwrap
 from ..support.state import Undo, grad_mode, under, undoing
 from ..support.tolerances import is_close
@@ -30,6 +31,7 @@ from .store import Store
 Edit = Block | Region | Grid
 
 
+@on_out_of_memory("the example's batch size")
 @under(grad_mode(False))
 def write_back(
     model: Any, blocks: Mapping[str, Any] | Iterable[Block], *, example_inputs: Any = None

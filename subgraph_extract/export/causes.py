@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ..quantizers.grid import SAFE_PEAK, is_signed_symmetric, peak_integer
+from ..support.devices import may_saturate
 from . import probes, shields
 from .layer_check import LayerCheck, Verdict
-from .runtimes import may_saturate
 
 OTHER_WEIGHTS = "the file holds other weights or quantizers than this model: export it again"
 _SATURATION = (

@@ -21,6 +21,7 @@ from ..files import PathLike, replacing
 from ..graph.cut import Cut
 from ..graph.node import Depends
 from ..modules.build import BATCHNORM_MODES
+from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from . import fusing, passes, shields
@@ -35,6 +36,7 @@ LARGEST_FILE = 2**31 - 2**26
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
+@on_out_of_memory("the example's batch size")
 @under(grad_mode(False), keep_rng)
 def export_onnx(
     module: Any,

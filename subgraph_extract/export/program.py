@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..errors import ExtractionError
 from ..graph.node import Node
 from ..modules.region import Region, cut_of
+from ..support.memory import raise_if_out_of_memory
 from ..support.models import device_of
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import map_tensors
@@ -101,5 +102,6 @@ def _failure(module: nn.Module, inputs: tuple[Any, ...]) -> Exception | None:
     try:
         module(*map_tensors(inputs, Tensor.clone))
     except Exception as error:
+        raise_if_out_of_memory(error)
         return error
     return None

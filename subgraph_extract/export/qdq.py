@@ -237,8 +237,6 @@ def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> 
 
 def _converted(module: nn.Module, converter: Converter, batchnorm: str | None) -> nn.Module:
     """Blocks and regions, alone or inside a module of the user's. It uses `module` up."""
-    if unaccelerated := getattr(module, "unaccelerated", None):
-        module = unaccelerated()
     if isinstance(module, Snap):
         return converter.activation(module.grid, 0)
     if isinstance(module, Region):

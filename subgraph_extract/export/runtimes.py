@@ -165,12 +165,6 @@ class OpenVINO(Session):
 RUNTIMES: dict[str, type[Session]] = {"onnxruntime": OnnxRuntime, "openvino": OpenVINO}
 
 
-def may_saturate() -> bool:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
-    is_x86 = "AVX" in torch.backends.cpu.get_cpu_capability()
-    return is_x86 and not torch.cpu._is_vnni_supported()
-
-
 @functools.cache
 def _openvino_core() -> Any:
     """One for the process, because each swaps the stack that signal handlers run on.

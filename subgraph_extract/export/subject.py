@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..modules.region import Region, bound_inputs
 from ..modules.whole import program_of_region, with_every_block
 from ..support.data import inputs_for
 from ..support.inputs import as_arguments
+from ..support.memory import ignoring
 from ..support.models import clone, drop_engine, set_eval
 from ..support.state import as_if_exporting, under
 from ..support.tolerances import is_close
@@ -77,7 +77,7 @@ def _without_branches(model: Any, example_inputs: Any, inputs: tuple[Tensor, ...
 
     program = program_of(model, example_inputs, audited=True)
     if branches(program):
-        with contextlib.suppress(ExtractionError, ValueError):
+        with ignoring(ExtractionError, ValueError):
             plain = under(as_if_exporting)(program_of)(
                 source_of(model), example_inputs, audited=True
             )

@@ -18,6 +18,7 @@ from ..analysis.verify import Parity
 from ..errors import ExtractionError, check_choice
 from ..files import PathLike
 from ..report import Row
+from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE
 from . import causes, probes
@@ -29,6 +30,7 @@ _LOWERED_STEPS = 5
 """What a runtime's own lower precision may cost a layer: bfloat16's tolerance, in 8-bit steps."""
 
 
+@on_out_of_memory("the example's batch size")
 @measuring
 def verify_onnx(
     model: Any, example_inputs: Any, path: PathLike, *, runtime: str = "onnxruntime"

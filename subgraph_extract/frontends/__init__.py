@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 from ..errors import ExtractionError
 from ..graph.node import Node, Tape
 from ..support.inputs import Arguments, as_arguments, portable_specs
+from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.models import is_a, unwrap
 from ..support.trees import map_tensors
 from . import audit, eager, fx_graph, nncf2, nncf3, untraced
@@ -33,7 +33,8 @@ def lower(
     audited = audited and arguments is not None and not fx_graph.is_exported(unwrap(model))
     try:
         tape = _record(model, arguments, symbolic=True, audited=audited)
-    except ExtractionError:  # Some code takes only real numbers for sizes.
+    except ExtractionError as error:  # Some code takes only real numbers for sizes.
+        raise_if_out_of_memory(error)
         tape = _record(model, arguments, symbolic=False, audited=audited)
     else:
         if tape.disputed:  # The code may have told a symbol from a number.
@@ -75,7 +76,7 @@ def _record(model: nn.Module, arguments: Arguments | None, symbolic: bool, audit
         tape = _run(model, arguments, recorder := new_recorder(), Conditions(locate_draws=True))
     if drew or tape.untraced_values or recorder.unowned_constants:
         second, others = None, map_tensors(arguments, untraced.perturb)
-        with contextlib.suppress(ExtractionError):
+        with ignoring(ExtractionError):
             second = _run(model, others, new_recorder(), Conditions(other_draws=True))
         untraced.mark_untraced(tape, recorder.unowned_constants, second)
     if audited:
@@ -84,7 +85,7 @@ def _record(model: nn.Module, arguments: Arguments | None, symbolic: bool, audit
             trials.append(Conditions(requires_grad=True))
         for conditions in trials:
             check = audit.Audit(tape)
-            with contextlib.suppress(ExtractionError):  # It does not run under these conditions.
+            with ignoring(ExtractionError):  # It does not run under these conditions.
                 _run(model, arguments, check, conditions)
             tape.disputed |= check.disputed
     return tape

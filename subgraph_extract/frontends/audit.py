@@ -15,6 +15,7 @@ from torch import Tensor
 from ..graph import ops
 from ..graph.interpreter import Cursor, Interpreter, Values, run_node
 from ..graph.node import Depends, Node, Tape, ancestors
+from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.state import keep_rng, under
 from ..support.tolerances import is_close
 from .memory import is_dense
@@ -61,6 +62,7 @@ class Audit(Recorder):
                 try:
                     self.watcher.without(judge, node, tensors.get(name))
                 except Exception as error:  # It must not pass for an error of the model's.
+                    raise_if_out_of_memory(error)
                     self.disputed[node.index] = _UNCHECKED.format(error)
 
     def _judge(self, node: Node, truth: Tensor | None) -> None:
@@ -106,7 +108,7 @@ class Audit(Recorder):
         if self._is_given(node):
             return self._interpreter.private(node, node.value)
         if node.op is not None and not node.opaque:
-            with contextlib.suppress(Exception):  # It got an unknown value.
+            with ignoring(Exception):  # It got an unknown value.
                 return run_node(node, values)
         return _Unknown
 

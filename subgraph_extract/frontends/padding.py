@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 
 import torch
 from torch import nn
@@ -12,6 +11,7 @@ from ..graph import ops
 from ..graph.interpreter import evaluate
 from ..graph.node import Call, Depends, Node, Tape
 from ..graph.primitives import same_padding
+from ..support.memory import ignoring
 from ..support.models import device_of, modules_by_path
 from .eager import record
 from .recorder import Recorder
@@ -31,7 +31,7 @@ def find_same_padding(model: nn.Module, tape: Tape) -> None:
             if tape.boundary(call)[0] != [x] or call.path not in modules:
                 break
             if bisect.bisect(tests, call.start) < bisect.bisect(tests, conv.index):
-                with contextlib.suppress(Exception):  # It does not take other sizes.
+                with ignoring(Exception):  # It does not take other sizes.
                     if _follows_formula(modules[call.path], call, tape, conv):
                         tape.same_padded.add(conv.index)
                 break

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..graph import fake_quant, ops
 from ..graph.interpreter import evaluate, run_node
 from ..graph.node import Depends, Node
+from ..support.memory import raise_if_out_of_memory
 from ..support.tolerances import is_close
 from .builder import Builder
 
@@ -58,7 +59,8 @@ def lower_weight(builder: Builder, weight: Any, name: str) -> Node:
         return builder.add(ops.NormalizedCall(*call))
     try:
         values = getattr(weight, "get_original_weight", weight.dequantize)().to(weight.dtype)
-    except Exception:  # It has no such method, or none for this device.
+    except Exception as error:  # It has no such method, or none for this device.
+        raise_if_out_of_memory(error)
         values = weight
     if is_wrapper(values):
         return builder.add_opaque([], f"it is a {kind}, which only its own kernels can read")
@@ -77,7 +79,8 @@ def confirm(node: Node, operands: list[tuple[Node, Tensor]], result: Any) -> Non
         rounds = any(source.kind in ops.FAKE_QUANTIZERS for source in node.inputs)
         with torch.no_grad():
             agrees = not node.writes and is_close(run_node(node, values), result, rounds)
-    except Exception:
+    except Exception as error:
+        raise_if_out_of_memory(error)
         agrees = False
     if not agrees:
         node.opaque = f"its {kind} computes something else than the dequantized weight would"

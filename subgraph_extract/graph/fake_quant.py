@@ -10,7 +10,9 @@ from torch import Tensor
 
 def along(values: Tensor | float, axis: int | None, like: Tensor) -> Tensor:
     """Shape one value per channel, or one in all, to broadcast against `like`."""
-    values = torch.as_tensor(values, device=like.device)
+    if not isinstance(values, Tensor):  # A fill can be captured in a CUDA graph; a copy cannot.
+        return torch.full((), values, device=like.device)
+    values = values.to(like.device)
     if axis is None:
         return values.reshape(())
     return values.reshape(-1, *[1] * (like.dim() - 1 - axis % like.dim()))
@@ -143,6 +145,17 @@ def asymmetric_range(low: Tensor, span: Tensor, levels: int) -> tuple[Tensor, Te
     return low, torch.where(move_low, high, moved_high) - low
 
 
+def round_half_away(x: Tensor) -> Tensor:
+    """As C's `round`. Adding a half first would also move the value just below a tie."""
+    whole = x.trunc()
+    return whole + x.sign() * ((x - whole).abs() >= 0.5)
+
+
+def _round_as_nncf(x: Tensor) -> Tensor:
+    """Its CUDA kernel rounds ties away from zero, and its CPU kernel to even."""
+    return round_half_away(x) if x.is_cuda else x.round_()
+
+
 def _fake_quantize(
     x: Tensor,
     low: Tensor,
@@ -154,7 +167,7 @@ def _fake_quantize(
 ) -> Tensor:
     density, high = torch.full_like(span, levels - 1) / span, low + span
     steps = torch.maximum(torch.minimum(x.detach(), high), low).sub_(low).mul_(density)
-    y = steps.sub_(torch.round(-low * density)).round_().div_(density)
+    y = _round_as_nncf(steps.sub_(_round_as_nncf(-low * density))).div_(density)
     learned = [x, learned_span] if learned_low is None else [x, learned_span, learned_low]
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned)):
         return y

@@ -4,82 +4,61 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..errors import first_line
 from ..modules.block import Block
-from ..report import Report
-from ..support.state import measuring
-from ..support.tolerances import relative_error, tolerance
-from . import kernels
+from ..support.memory import raise_if_out_of_memory
+from ..support.tolerances import relative_error
 from .integers import IntegerLayer
+from .layers import KERNELS, float_kernels
+from .reference import INT8_TOLERANCE, BlockReference, Mismatch
 from .timing import race
 
-INT8_TOLERANCE = 1e-3
 _MARGIN = 0.95  # A candidate must beat the first by more than the clock's noise.
-SATURATION = "its integer kernels saturate, as 8-bit weights do on x86 without VNNI"
 
 
-class Outcome(NamedTuple):
-    name: str
-    winner: Any
-    report: Report
-
-
-def best_of(
-    makers: Mapping[str, Callable[[], Any]],
-    objection: Callable[[str, Any], str],
-    work: Callable[[Any], Any],
-    device: torch.device,
-    **timing: Any,
-) -> Outcome:
-    """The first candidate is the one to beat, and needs no check. `timing` goes to `race`."""
-    first, candidates, notes = next(iter(makers)), {}, {}
+def try_each(
+    makers: Mapping[str, Callable[[], Any]], note: Callable[[str, str], None]
+) -> dict[str, Any]:
+    """What could be made. `note` hears each other name, with the reason."""
+    made = {}
     for name, make in makers.items():
         try:
-            candidate = make()
-            notes[name] = "" if name == first else objection(name, candidate)
-        except Exception as error:  # This build of torch, or this processor, lacks it.
-            notes[name] = f"skipped: {(str(error) or repr(error)).splitlines()[0]}"
-        if not notes[name]:
-            candidates[name] = candidate
-    works = {name: functools.partial(work, x) for name, x in candidates.items()}
-    timings = race(works, device, **timing)
-    best = min(timings, key=lambda name: timings[name].median / (1 if name == first else _MARGIN))
-    rows = [
-        {"name": name, "ms": timings[name].median * 1e3 if name in timings else None, "note": note}
-        for name, note in notes.items()
-    ]
-    return Outcome(best, candidates[best], Report(rows, backend=best))
+            made[name] = make()
+        except Exception as error:  # This build of torch, or this processor, may lack it.
+            raise_if_out_of_memory(error)
+            note(name, reason_for(error))
+    return made
+
+
+def reason_for(error: Exception) -> str:
+    return f"{'dropped' if isinstance(error, Mismatch) else 'skipped'}: {first_line(error)}"
+
+
+def ranked(
+    works: Mapping[str, Callable[[], Any]], device: torch.device, **timing: Any
+) -> dict[str, float]:
+    """Each one's seconds, best first. The first that is given is the one to beat."""
+    timings, first = race(works, device, **timing), next(iter(works))
+    order = sorted(works, key=lambda x: timings[x].median / (1 if x == first else _MARGIN))
+    return {name: timings[name].median for name in order}
 
 
 def fastest_kernel(block: Block, x: Tensor) -> str:
-    names = [name for name in kernels.suited(block, x) if name not in ("int8", "cuda_graph")]
-    names = [name for name in names if name != "folded" or "channels_last" not in names]
-    makers = {name: functools.partial(kernels.made, name, block, x) for name in names}
-    check = functools.partial(block_objection, block, x)
-    return best_of(makers, check, lambda kernel: kernel(x), x.device, patience=0.05).name
+    names, reference = float_kernels(block, x), BlockReference(block, x, block)
 
+    def work(name: str) -> Callable[[], Any]:
+        reference.check(kernel := KERNELS[name](block, x))
+        return functools.partial(kernel, x)
 
-@measuring
-def block_objection(block: Block, x: Tensor, name: str, candidate: Any) -> str:
-    """On the example, and on noise: an example of zeros would hide any wrong weight."""
-    trials = [x, torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)]
-    limit, grid = tolerance(x.dtype), block.layer.input_grid
-    if "int8" in name and grid is not None:  # Large integers can saturate.
-        trials, limit = (
-            [grid.snap(x), grid.snap(trials[1] * grid.scale.max() * 2**grid.bits)],
-            INT8_TOLERANCE,
-        )
-    for trial in trials:
-        if (error := relative_error(candidate(trial), block(trial))) > limit:
-            why = (
-                f": {SATURATION}" if "int8" in name and block.grid and block.grid.bits == 8 else ""
-            )
-            return f"dropped: it differs from the block by {error:.1e}{why}"
-    return ""
+    if "channels_last" in names:  # The whole model is in that layout.
+        names.remove("folded")
+    works = try_each({name: functools.partial(work, name) for name in names}, lambda *_: None)
+    return next(iter(ranked(works, x.device, patience=0.05))) if works else "folded"
 
 
 def saturates(layer: IntegerLayer, block: Block) -> bool:

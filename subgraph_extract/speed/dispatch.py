@@ -1,71 +1,89 @@
-"""Sends a model's calls to its engine when that holds for them, and to its own code otherwise.
+"""Sends a module's calls to its engine when that holds for them, and to its own code otherwise.
 
-The model keeps its class, its attributes and its `state_dict`, and its tensors stay the truth.
+The module keeps its class, its attributes and its `state_dict`, and its tensors stay the truth.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import threading
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import ExtractionError, GuardError
-from ..export.subject import Subject, subject_of
+from ..errors import GuardError
 from ..frontends.modes import is_traced
 from ..modules.block import Block
-from ..modules.region import Region, bound_inputs
-from ..modules.snap import OnItsGrid
+from ..modules.region import Region
 from ..released import Versioned, stamped
+from ..report import Report
 from ..support.inputs import as_arguments
-from ..support.models import clone
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
+from .choose import reason_for
 from .engines import Engine, Recipe
-from .rehearsal import rehearse
+from .reference import engine_inputs, reference_for
 from .standalone import Standalone
 from .watch import ModuleWatch
+
+OWN_CODE = "block"
+"""The backend's name where no engine runs."""
 
 _rebuilding = threading.RLock()
 
 
 class Dispatcher(Versioned):
-    _engine: Engine | None = None
+    """Builds the first of its recipes that passes its check, and again when the module changes."""
+
+    frozen = False
+    engine: Engine | None = None
     _watch: ModuleWatch | None = None
     _hooks: frozenset[tuple[str, int]] = frozenset()
-    """Those that the model came with. An engine holds what they compute."""
+    """Those that the module came with. An engine holds what they compute."""
 
     def __init__(
-        self, module: nn.Module, recipe: Recipe, example: Any, result: Any, engine: Engine
+        self, module: nn.Module, recipes: list[Recipe], example: Any, frozen: bool = False
     ) -> None:
-        """`example` is in one of the forms of example inputs, and `result` what it gives."""
-        self.module, self.recipe, self.example = module, recipe, example
+        """It takes over the module's calls. `example` is in one of the forms of example inputs."""
+        self.module, self.recipes, self.example, self.frozen = module, recipes, example, frozen
         self._hooks, self._form = _hooks_in(module), self._form_of(*as_arguments(example))[0]
-        self._engine, self.result = engine, _emptied(result)
+        self._install()
 
-    def install(self, **attributes: Any) -> None:
-        """This is where `Module.compile` puts its own, so reading the model sees through it."""
-        vars(self.module).update(attributes, _compiled_call_impl=self, _dispatcher=self)
-        if self._engine is not None:
-            self._watch = ModuleWatch(self.module)
+    def adopt(self, engine: Engine | None, result: Any) -> None:
+        """An engine for the module as it is now, and what that gives for the example."""
+        self._result = map_tensors(result, lambda y: y.new_empty(0))
+        vars(self.module)["backend"] = engine.backend if engine else OWN_CODE
+        if report := self._report():
+            report.summary["backend"] = self.module.backend
+        self.engine = engine
+        self._watch = ModuleWatch(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._inputs(args, kwargs) if self._is_plain_call() else None
-        if inputs is not None and (engine := self._current_engine()) and not self._trains(inputs):
-            with contextlib.suppress(GuardError), torch.no_grad():
-                outputs = iter(tensors_in(engine(*inputs)))
-                return map_tensors(self.result, lambda _: next(outputs).contiguous())
+        if self._is_plain_call():
+            form, inputs = self._form_of(args, kwargs)
+            if form == self._form and (engine := self._current_engine()):
+                try:
+                    if not self._trains(inputs):
+                        return self._packed(_without_gradients(engine, inputs))
+                except GuardError:
+                    pass
         return self._own_code(args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("module", "recipe", "example", "_form", "_hooks")
+        kept = ("module", "recipes", "example", "frozen", "_form", "_hooks")
         return stamped({key: getattr(self, key) for key in kept})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.install()  # A module leaves that attribute out of its own state.
+        if "recipe" in state:  # Version 1 kept only the winner's.
+            self.recipes = [vars(self).pop("recipe")]
+        self._install()  # A module leaves its call out of its own state.
+
+    def _install(self) -> None:
+        """This is where `Module.compile` puts its own, so reading the model sees through it."""
+        vars(self.module).update(_compiled_call_impl=self, _dispatcher=self)
 
     def _current_engine(self) -> Engine | None:
         if not self._is_current():
@@ -75,25 +93,41 @@ class Dispatcher(Versioned):
             with _rebuilding:
                 if not self._is_current():
                     self._rebuild()
-        return self._engine
+        return self.engine
 
     def _is_current(self) -> bool:
-        return self._watch is not None and self._watch.is_unchanged()
+        return self._watch is not None and (self.frozen or self._watch.is_unchanged())
 
     @under(grad_mode(False), keep_rng, no_autocast)
     def _rebuild(self) -> None:
-        """From a copy, as other threads may run the model. No engine may suit it now."""
-        self._engine = None
-        with contextlib.suppress(ExtractionError, RuntimeError):
-            result, obstacle = rehearse(self.module, self.example)
-            if not obstacle:
-                self.result = _emptied(result)
-                self._engine = self.recipe.build(subject_for(clone(self.module), self.example))
-        self._watch = ModuleWatch(self.module)
+        """From a copy, as other threads may run the module. No engine may suit it now."""
+        self.engine, reference = None, None
+        for recipe in self.recipes:
+            note = functools.partial(set_note, self._report(), recipe.backend)
+            note("")
+            try:
+                reference = reference or reference_for(self.module, self.example)
+                with warnings.catch_warnings(action="ignore"):
+                    return self.adopt(Engine(recipe, reference, note), reference.result)
+            except Exception as error:  # The caller still gets the right result.
+                note(reason_for(error))
+        return self.adopt(None, None)
+
+    def _report(self) -> Report | None:
+        return vars(self.module).get("acceleration_report")
+
+    def _packed(self, outputs: Any) -> Any:
+        """As the module's own code gives them. A block's may stay in channels-last layout."""
+        if isinstance(self._result, Tensor):
+            y = outputs if isinstance(outputs, Tensor) else outputs[0]
+            return y if isinstance(self.module, Block) else y.contiguous()
+        remaining = iter(tensors_in(outputs))
+        return map_tensors(self._result, lambda _: next(remaining).contiguous())
 
     def _own_code(self, args: Any, kwargs: Any) -> Any:
         """What it leaves in attributes other than parameters and buffers is taken for a cache."""
-        watch = self._watch if self._watch and self._watch.has_same_attributes() else None
+        watch = None if self.frozen or is_traced() else self._watch
+        watch = watch if watch and watch.has_same_attributes() else None
         result = self.module._call_impl(*args, **kwargs)
         if watch and not watch.has_same_attributes():
             watch.accept_attributes()
@@ -102,33 +136,44 @@ class Dispatcher(Versioned):
     def _is_plain_call(self) -> bool:
         module = self.module
         hooked = module._forward_hooks or module._forward_pre_hooks
-        special = is_traced() or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        return not (module.training or hooked or special)
+        casts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+        return not (module.training or hooked or casts or is_traced())
 
     def _trains(self, inputs: list[Tensor]) -> bool:
         if not torch.is_grad_enabled():
             return False
         assert self._watch is not None
-        return any(x.requires_grad for x in inputs) or self._watch.needs_gradients()
-
-    def _inputs(self, args: Any, kwargs: Any) -> list[Tensor] | None:
-        form, tensors = self._form_of(args, kwargs)
-        return tensors if form == self._form else None
+        weights_train = not self.frozen and self._watch.needs_gradients()
+        return weights_train or any(x.requires_grad for x in inputs)
 
     def _form_of(self, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
         """All about a call but its tensors' sizes and values, and those tensors."""
+        is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor
+        if is_usual and (type(self.module) is not Standalone or self.module.takes_one_tensor):
+            return [((0, 0), _kind_of(args[0]))], [args[0]]
         if isinstance(self.module, Region | Standalone):
             args, kwargs = engine_inputs(self.module, args, kwargs), {}
         found = list(keyed_leaves((args, kwargs)))
-        form = [
-            (k, (type(x), x.dtype, x.device, x.dim()) if isinstance(x, Tensor) else repr(x))
-            for k, x in found
-        ]
+        form = [(keys, _kind_of(x) if isinstance(x, Tensor) else repr(x)) for keys, x in found]
         return form, [x for _, x in found if isinstance(x, Tensor)]
 
 
-def _emptied(result: Any) -> Any:
-    return map_tensors(result, lambda y: y.new_empty(0))
+def set_note(report: Report | None, backend: str, text: str) -> None:
+    """An engine calls this. It must not hold its dispatcher, or it would outlive a rebuild."""
+    for row in report.rows if report else ():
+        if row["name"] == backend:
+            row["note"] = text
+
+
+def _without_gradients(engine: Engine, inputs: list[Tensor]) -> Any:
+    if not torch.is_grad_enabled():
+        return engine.run(*inputs)
+    with torch.no_grad():
+        return engine.run(*inputs)
+
+
+def _kind_of(x: Tensor) -> tuple[Any, ...]:
+    return type(x), x.dtype, x.device, x.dim()
 
 
 def _hooks_in(module: nn.Module) -> frozenset[tuple[str, int]]:
@@ -136,16 +181,3 @@ def _hooks_in(module: nn.Module) -> frozenset[tuple[str, int]]:
     return frozenset(
         (path, key) for path, x in parts for key in (*x._forward_pre_hooks, *x._forward_hooks)
     )
-
-
-def engine_inputs(module: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
-    if isinstance(module, Standalone):
-        return list(module.inputs(args, kwargs))
-    return tensors_in(bound_inputs(module, args, kwargs))
-
-
-def subject_for(module: nn.Module, example: Any) -> Subject:
-    """Where a module that holds blocks is a model of the user's, it is read like any other."""
-    if isinstance(module, Standalone):
-        return subject_of(module.region, module.inputs(*as_arguments(example)), "folded")
-    return subject_of(module, example, "folded", as_model=not isinstance(module, Block | OnItsGrid))

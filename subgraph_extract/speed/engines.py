@@ -1,109 +1,94 @@
-"""Ways to run a whole subject. Each is built from it, and takes and gives lists of tensors."""
+"""An engine: one fast way to run a block, a region or a model, as it is at one moment."""
 
 from __future__ import annotations
 
-import functools
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import GuardError
-from ..export.subject import Subject
+from ..errors import ExtractionError, GuardError
+from ..graph.node import Depends
 from ..modules.region import Region
-from ..modules.snap import Snap
-from ..support.trees import tensors_in
+from ..released import Versioned
 from . import fusion
-from .cuda_graph import CapturedGraph
+from .cuda_graph import CudaGraphs
+from .in_runtime import InRuntime
+from .layers import KERNELS
+from .reference import BlockReference, Reference
 
-Engine = Callable[..., Any]
-"""Raises `GuardError` for inputs that it was not made for."""
+RUNTIMES = ("onnxruntime", "openvino")
 
 
 @dataclass
-class Recipe:
+class Recipe(Versioned):
     """All that it takes to build an engine again, after a pickle or a change of weights."""
 
     backend: str
+    """A way to run, and then any of "int8" and "cuda_graph", with commas between."""
     kernels: dict[Any, str] = field(default_factory=dict)
     """The fastest for each kind of block."""
-    notes: list[str] = field(default_factory=list)
 
-    def build(self, subject: Subject) -> Engine:
-        if self.backend in ("onnxruntime", "openvino"):
-            return _InRuntime(self.backend, subject)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).pop("notes", None)  # Version 1 kept here what the report does now.
+
+    @property
+    def parts(self) -> list[str]:
+        return self.backend.split(", ")
+
+    @property
+    def way(self) -> str:
+        return "folded" if self.backend == "cuda_graph" else self.parts[0]
+
+
+class Engine:
+    """Takes tensors in order, and raises `GuardError` for inputs that it was not made for.
+
+    Building one checks it against its reference, and raises if they differ. It owns all the
+    memory that it reads. `note` hears what it does less well than its name says.
+    """
+
+    def __init__(self, recipe: Recipe, reference: Reference, note: Callable[[str], None]) -> None:
+        if reference.obstacle:
+            raise ExtractionError(reference.obstacle)
+        if "int8" in recipe.parts and isinstance(reference, BlockReference):
+            reference = reference.on_its_grid
+        self.backend, subject = recipe.backend, reference.subject
+        self.run = _build(recipe, reference, note)
+        if "cuda_graph" in recipe.parts:
+            if subject.cut and any(x.depends is Depends.DATA for x in subject.cut.guards):
+                raise ExtractionError("a graph cannot follow a branch on a tensor's value")
+            self.run = CudaGraphs(self.run, subject.inputs, note)
+        reference.check(self.run)
+
+
+def _build(recipe: Recipe, reference: Reference, note: Callable[[str], None]) -> Callable[..., Any]:
+    way, subject = recipe.way, reference.subject
+    if way in RUNTIMES:
+        return InRuntime(way, subject)
+    module: nn.Module
+    if isinstance(reference, BlockReference):
+        module = KERNELS.get(way, KERNELS["folded"])(reference.block, *subject.inputs)
+    else:
         assert subject.cut is not None
-        if self.backend == "kernels":
-            return Region(fusion.with_kernels(subject.cut, self.kernels, self.notes))
-        region = Region(fusion.frozen(subject.cut))
-        if self.backend == "cuda_graph":
-            return _only_for(subject.inputs, CapturedGraph(region))
-        if self.backend == "compiled":
-            compiled = torch.compile(region, dynamic=False, options={"freezing": True})
-            return _only_for(subject.inputs, compiled)
-        return region
+        cut = subject.cut
+        cut = fusion.with_kernels(cut, recipe.kernels, note) if way == "kernels" else cut
+        module = Region(fusion.frozen(cut))
+    if way == "compiled":
+        compiled = torch.compile(module, dynamic=False, options={"freezing": True})
+        return _only_for(subject.inputs, compiled)
+    return module.forward
 
 
-def _only_for(example: Sequence[Tensor], engine: Engine) -> Engine:
+def _only_for(example: Sequence[Tensor], function: Callable[..., Any]) -> Callable[..., Any]:
     shapes = [x.shape for x in example]
 
     def run(*inputs: Tensor) -> Any:
         if [x.shape for x in inputs] != shapes:
             raise GuardError("It was made for the example's shapes.")
-        return engine(*inputs)
+        return function(*inputs)
 
     return run
-
-
-class _InRuntime:
-    """Our own export, in onnxruntime or OpenVINO."""
-
-    def __init__(self, name: str, subject: Subject) -> None:
-        from ..export import onnx_file, qdq, runtimes
-
-        self._kind = runtimes.RUNTIMES[name]
-        self._kind.imported()
-        if "onnx" not in subject.cache:
-            # Integer weights only pay where integer kernels can run.
-            snaps = any(isinstance(part, Snap) for part in subject.module.modules())
-            integers = snaps or (subject.cut and subject.cut.rounds())
-            converter = qdq.Converter(8 if integers else None, signed=False)
-            model, folder = (
-                onnx_file.to_onnx(subject, converter, "folded"),
-                tempfile.TemporaryDirectory(),
-            )
-            onnx_file.save(model, Path(folder.name, "model.onnx"))
-            sizes = [
-                [n if isinstance(n, int) else None for n in x.shape or ()]
-                for x in model.graph.inputs
-            ]
-            subject.cache["onnx"] = folder, sizes
-        self._folder, self._sizes = subject.cache["onnx"]
-        self._types = [
-            y.dtype for y in tensors_in(subject.module(*map(Tensor.clone, subject.inputs)))
-        ]
-        self._session = functools.lru_cache(maxsize=2)(
-            functools.partial(_load, self._kind, self._folder)
-        )
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        session = self._session(torch.get_num_threads(), tuple(self._fitting(inputs)))
-        return [y.to(dtype) for y, dtype in zip(session.run(inputs), self._types, strict=True)]
-
-    def _fitting(self, inputs: Sequence[Tensor]) -> Iterator[torch.Size]:
-        for x, sizes in zip(inputs, self._sizes, strict=True):
-            if (
-                x.dim() != len(sizes)
-                or not x.numel()
-                or any(n not in (None, m) for n, m in zip(sizes, x.shape, strict=True))
-            ):
-                raise GuardError("The file was exported for other sizes.")
-            yield x.shape if self._kind.fixes_shapes else torch.Size()
-
-
-def _load(kind: Any, folder: Any, threads: int, shapes: tuple[torch.Size, ...]) -> Any:
-    return kind(Path(folder.name, "model.onnx"), threads, shapes)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..graph import ops
+from ..graph import fake_quant, ops
 from ..graph.cut import Cut
 from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node
@@ -22,19 +23,27 @@ from ..graph.rewriter import Rewriter
 from ..modules.block import Block
 from ..modules.whole import computed_constants
 from ..quantizers.find import site_at
+from ..quantizers.grid import Grid
 from ..support.inputs import Spec
-from . import integers, kernels
+from ..support.memory import ignoring
+from . import integers
 from .choose import fastest_kernel, saturates
 from .integers import ByteGrid
+from .layers import KERNELS, channels_last
+from .reference import SATURATION
 
 _ON_BYTES = {"max_pool2d"}
 
 
 def frozen(cut: Cut) -> Cut:
+    """With each constant computed once, and on the device that reads it."""
     rewriter, constants = Rewriter(cut), set(computed_constants(cut))
+    strays = _stray_parameters(cut)
     for node in cut.nodes:
         if node in constants:
             rewriter.freeze(node, evaluate(node))
+        elif node in strays:
+            rewriter.freeze(node, node.value.to(strays[node]))
         else:
             rewriter.copy(node)
     held = {node.base for node in cut.nodes if node in constants or node.op is None}
@@ -44,28 +53,40 @@ def frozen(cut: Cut) -> Cut:
     return rewriter.finish()
 
 
-def with_kernels(cut: Cut, choices: dict[Any, str], notes: list[str]) -> Cut:
-    """`choices` keeps the winner for each kind of block, and `notes` why a kernel was dropped."""
-    return frozen(_Fusion(cut, choices, notes).run())
+def _stray_parameters(cut: Cut) -> dict[Node, torch.device]:
+    """PT2E's scales may stay on the CPU. A copy at each call could not be captured."""
+    return {
+        source: node.device
+        for node in cut.nodes
+        if node.op in (fake_quant.quantize, fake_quant.dequantize) and node.device
+        for source in node.inputs[1:]
+        if source.op is None and isinstance(source.value, Tensor)
+    }
+
+
+def with_kernels(cut: Cut, choices: dict[Any, str], note: Callable[[str], None]) -> Cut:
+    """`choices` keeps the winner for each kind of block."""
+    fusion = _Fusion(cut, choices)
+    result = fusion.run()
+    if names := fusion.saturating:
+        note(f"{len(names)} layers, such as {names[0]!r}, run in float: {SATURATION}")
+    return result
 
 
 class _Fusion:
-    def __init__(self, cut: Cut, choices: dict[Any, str], notes: list[str]) -> None:
-        self.cut, self.choices, self.notes = cut, choices, notes
+    def __init__(self, cut: Cut, choices: dict[Any, str]) -> None:
+        self.cut, self.choices, self.saturating = cut, choices, list[str]()
         self.rewriter = Rewriter(cut)
         self.users: dict[Node, list[Node]] = defaultdict(list)
         for node in cut.nodes:
             for source in node.inputs:
                 self.users[source].append(node)
-        self.quantizers: dict[Node, tuple[Node, ByteGrid]] = {}
+        self.quantizers: dict[Node, tuple[Node, Grid]] = {}
         """By its result: a quantizer's input, and its grid."""
         for node in cut.nodes:
-            site = (
-                site_at(node)
-                if node.depends is Depends.DATA and node.dtype == torch.float32
-                else None
-            )
-            if site and site.source and (grid := ByteGrid.of(site.grid())):
+            is_activation = node.depends is Depends.DATA and node.dtype == torch.float32
+            site = site_at(node) if is_activation else None
+            if site and site.source and (grid := site.grid()):
                 self.quantizers[node] = site.source, grid
         self.bytes: dict[Node, tuple[Node, ByteGrid]] = {}
         """For old nodes whose values are on a grid: a new node that has them as bytes."""
@@ -94,27 +115,32 @@ class _Fusion:
         elif source.shape is None:
             new.copy(node)
         else:
-            example = kernels.channels_last(
+            example = channels_last(
                 Spec(source.shape, block.weight.dtype).sample(block.weight.device)
             )
             key = block.layer.kind, block.layer.weight_shape, repr(block.geometry), source.shape
             if key not in self.choices:
                 self.choices[key] = fastest_kernel(block, example)
             new.replace(
-                node, kernels.made(self.choices[key], block, example), new[source], place=node.call
+                node, KERNELS[self.choices[key]](block, example), new[source], place=node.call
             )
 
     def _runs_in_integers(self, block: Block, source: Node) -> bool:
-        try:
+        with ignoring(ExtractionError, RuntimeError, AttributeError):  # oneDNN has no such kernel.
             layer = integers.IntegerLayer(block, source.shape, self.bytes[source][1])
             if not saturates(layer, block):
                 return True
-            self.notes.append(block.layer.name)
-        except (ExtractionError, RuntimeError, AttributeError):  # oneDNN has no such kernel.
-            pass
+            self.saturating.append(block.layer.name)
         return False
 
-    def _quantizer(self, node: Node, source: Node, grid: ByteGrid) -> None:
+    def _quantizer(self, node: Node, source: Node, grid: Grid) -> None:
+        """Where it cannot give bytes, it at least does not work out its range at each call."""
+        if byte_grid := ByteGrid.of(grid):
+            self._to_bytes(node, source, byte_grid)
+        else:
+            self.rewriter.replace(node, _rounding(grid), self.rewriter[source])
+
+    def _to_bytes(self, node: Node, source: Node, grid: ByteGrid) -> None:
         """A ReLU before it does nothing if its grid has no negative values."""
         new, start = self.rewriter, source
         while self._is_private(start) and (
@@ -161,3 +187,11 @@ class _Fusion:
     def _is_private(self, node: Node) -> bool:
         readers = [user for user in self.users[node] if user.depends is Depends.DATA]
         return len(readers) == 1 and node.op is not None and node not in self.cut.outputs
+
+
+def _rounding(grid: Grid) -> Callable[[Tensor], Tensor]:
+    """With one scale, torch does it in one kernel that needs no tensor but its input."""
+    if grid.axis is not None or grid.scale < 0 or not grid.qmin <= grid.zero_point <= grid.qmax:
+        return grid.snap
+    numbers = float(grid.scale), int(grid.zero_point), grid.qmin, grid.qmax
+    return lambda x: torch.fake_quantize_per_tensor_affine(x, *numbers)

@@ -11,7 +11,7 @@ from ..errors import ExtractionError
 from ..modules.block import Block
 from ..quantizers.grid import Grid
 
-_NO_ACTIVATION: Any = "none", [], ""
+NO_ACTIVATION: Any = "none", [], ""
 
 
 class ByteGrid(NamedTuple):
@@ -29,9 +29,9 @@ class ByteGrid(NamedTuple):
         return found if found.scale > 0 and 0 <= found.zero <= found.top else None
 
     def to_bytes(self, x: Tensor) -> Tensor:
-        return self.limited(
-            _as_bytes(torch.quantize_per_tensor(x, self.scale, self.zero, torch.quint8))
-        )
+        """Torch's kernel rounds to int32 before it clips, so huge values would wrap round."""
+        clipped = x.clamp(-self.zero * self.scale, (self.top - self.zero) * self.scale)
+        return _as_bytes(torch.quantize_per_tensor(clipped, self.scale, self.zero, torch.quint8))
 
     def to_floats(self, x: Tensor) -> Tensor:
         floats = x.float()
@@ -95,7 +95,7 @@ class IntegerLayer(nn.Module):
             op, packed = dnn.qlinear_pointwise, dnn.qlinear_prepack(self.steps, self.shape)
         weight = packed, self.scales, torch.zeros(len(self.steps), dtype=torch.int64), self.bias
         result = (1.0, 0, torch.float32) if self.leaving is None else (*self.leaving[:2], None)
-        return op.default, (scale, zero, *weight, *self.geometry, *result, *_NO_ACTIVATION)
+        return op.default, (scale, zero, *weight, *self.geometry, *result, *NO_ACTIVATION)
 
 
 class IntegerAdd(nn.Module):

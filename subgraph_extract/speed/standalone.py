@@ -29,6 +29,11 @@ class Standalone(Versioned, nn.Module):
         self.flags = _flags(given)
         self.eval()
 
+    @property
+    def takes_one_tensor(self) -> bool:
+        """As its first argument, and nothing else."""
+        return list(self.flags) == [((*self.names, 0)[0],)]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = iter(tensors_in(self.region(*self.inputs(args, kwargs))))
         return map_tensors(self.result, lambda _: next(outputs))

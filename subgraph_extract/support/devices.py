@@ -24,3 +24,9 @@ def widened(tensor: Tensor) -> Tensor:
 
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
+
+
+def may_saturate() -> bool:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
+    is_x86 = "AVX" in torch.backends.cpu.get_cpu_capability()
+    return is_x86 and not torch.cpu._is_vnni_supported()

@@ -137,22 +137,25 @@ def pause_gc(undo: Undo) -> None:
 def full_precision(undo: Undo) -> None:
     """Turns off TF32 and the like, which cost three digits.
 
-    A switch that was never set follows its parent, and setting it would end that for good. So
-    parents go first, and only a switch that does not follow is set itself.
+    Torch raises when one of its older switches is read and the newer ones disagree with it, so the
+    older ones are used where they can be. A newer one that was never set follows its parent, and
+    setting it would end that for good. So parents go first.
     """
     backends: Any = torch.backends
-    if _matmul_precision() != "highest":  # This older switch must agree with the newer ones.
-        undo.append(functools.partial(torch.set_float32_matmul_precision, _matmul_precision()))
+    switches = [backends, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    on_gpu = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    # This also puts back what the model itself sets.
+    for switch in reversed(switches + on_gpu):
+        _keep(undo, *_attribute(switch, "fp32_precision"))
+    matmul = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    if _keep(undo, *matmul) not in (None, "highest"):
         torch.set_float32_matmul_precision("highest")
-    switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    if torch.cuda.is_initialized():
-        switches += [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    exact = ("ieee", "none")
-    if any(switch.fp32_precision not in exact for switch in switches):
-        assign(undo, backends, "fp32_precision", "ieee")
-    for switch in switches:
-        if switch.fp32_precision not in exact:
-            assign(undo, switch, "fp32_precision", "ieee")
+    uses_gpu = torch.cuda.is_initialized()
+    if _keep(undo, *_attribute(backends.cudnn, "allow_tf32")) and uses_gpu:
+        backends.cudnn.allow_tf32 = False
+    for switch in switches + on_gpu * uses_gpu:
+        if switch.fp32_precision not in ("ieee", "none"):
+            switch.fp32_precision = "none" if switch is backends else "ieee"
 
 
 @_Shared
@@ -161,11 +164,20 @@ def as_if_exporting(undo: Undo) -> None:
     assign(undo, torch.compiler, "_is_compiling_flag", True)
 
 
-def _matmul_precision() -> str:
-    try:
-        return torch.get_float32_matmul_precision()
-    except RuntimeError:  # The newer switches are in use.
-        return "highest"
+def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+def _keep(undo: Undo, get: Callable[[], Any], put: Callable[[Any], None]) -> Any:
+    """A switch's value, which is put back if it changes. `None` if torch refuses to tell."""
+
+    def read() -> Any:
+        with contextlib.suppress(RuntimeError):
+            return get()
+
+    if (before := read()) is not None:
+        undo.append(lambda: put(before) if read() != before else None)
+    return before
 
 
 measuring = under(grad_mode(False), keep_rng, no_autocast, full_precision)

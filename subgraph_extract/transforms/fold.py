@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import fx, nn
 
-from ..errors import ExtractionError
+from ..errors import ExtractionError, first_line
 from ..extraction import program_of, source_of
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..report import Report
+from ..support.memory import on_out_of_memory, raise_if_out_of_memory
 from ..support.models import (
     clone,
     is_a,
@@ -24,6 +25,7 @@ from . import fold_eager, fold_fx
 from .absorb import Unfoldable, check_wiring
 
 
+@on_out_of_memory("the example's batch size")
 def fold_batchnorm(model: Any, example_inputs: Any = None) -> nn.Module:
     """A copy of the model, in eval mode, with each foldable batch norm inside its layer.
 
@@ -38,7 +40,7 @@ def fold_batchnorm(model: Any, example_inputs: Any = None) -> nn.Module:
     vars(result)["fold_report"] = Report(rows)
     if left:
         lines = "".join(f"\n  {name}: {note}" for name, note in left.items())
-        warnings.warn(f"These batch norms were not folded:{lines}", stacklevel=2)
+        warnings.warn(f"These batch norms were not folded:{lines}", stacklevel=3)
     return result
 
 
@@ -63,9 +65,10 @@ def _fold_what_works(
     try:
         return _attempt(model, program, names, inputs, barred)
     except ExtractionError as error:
+        raise_if_out_of_memory(error)
         rest = [name for name in names if name not in barred]
         if len(rest) == 1 and rest == names:
-            barred[rest[0]] = f"the model needs it: {str(error).splitlines()[0]}"
+            barred[rest[0]] = f"the model needs it: {first_line(error)}"
             return model, program, []
     parts = [rest] if rest != names else [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
     done: list[str] = []
@@ -97,7 +100,8 @@ def _attempt(
     editor.finish()
     try:
         after = program_of(result, inputs)
-    except ExtractionError:
+    except ExtractionError as error:
+        raise_if_out_of_memory(error)
         if isinstance(editor, fold_eager.Folder):
             read = editor.attribute_readers(lambda: program_of(result, inputs))
             barred |= {

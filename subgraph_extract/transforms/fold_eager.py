@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from ..errors import ExtractionError
 from ..graph.node import Call, Node, constants_of
 from ..matching.layers import Match, consumers
 from ..matching.program import Program
+from ..support.memory import ignoring
 from ..support.models import modules_by_path
 from .absorb import (
     FoldedTensors,
@@ -80,7 +80,7 @@ class Folder:
 
         for norm, layer in self.norms.items():
             watch(self.swaps[norm], norm, layer)
-        with contextlib.suppress(ExtractionError):
+        with ignoring(ExtractionError):
             run()
         return found
 

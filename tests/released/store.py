@@ -15,7 +15,6 @@ from torch import nn
 import subgraph_extract as se
 from subgraph_extract.cli import main
 from subgraph_extract.cli.quantize import compress, quantize
-from subgraph_extract.speed import kernels
 
 from ..cases import BatchNormSiLU, DynamicSamePad
 from ..helpers import Small, pt2e, randomised
@@ -39,9 +38,11 @@ def accelerated(x):
     layers = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
     quantized = quantize(randomised(layers), [x], "w4a8")
     entering = next(se.capture(quantized, [x]))["0"][0]
-    for name in ("ChannelsLast", "Pointwise", "Prepacked", "Int8", "CudaGraph"):
-        block = se.extract_layers(quantized, x, batchnorm="folded")["0"]
-        yield name, getattr(kernels, name)(block, entering), entering
+    block = se.extract_layers(quantized, x, batchnorm="folded")["0"]
+    for backend in ("channels_last", "matmul", "prepacked", "int8"):
+        with pytest.MonkeyPatch.context() as patch:
+            favour(patch, backend)
+            yield f"accelerated {backend}", se.accelerate(block, entering, int8=True), entering
     yield "winner", se.accelerate(block, entering), entering
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +13,22 @@ from ..extraction import program_of
 from ..frontends.subclasses import plain_parts
 from ..frontends.untraced import perturb
 from ..support.inputs import Arguments, as_arguments, form_of
+from ..support.memory import ignoring
 from ..support.models import clone
 from ..support.tolerances import is_identical
 from ..support.trees import keyed_leaves, map_tensors, named_tensors, tensors_in
+from .noise import with_noise
 from .watch import held_tensors
 
 _BEYOND_ANY_RANGE = 1000
 """An observer that has seen much data only moves on input that is this much wider."""
 
 
-class Rehearsal(NamedTuple):
-    result: Any
-    """What the model gives for its example."""
-    obstacle: str
-    """Why no engine can stand in for it, if none can."""
+def find_effects(module: nn.Module, example: Any) -> tuple[Any, str]:
+    """What the module gives for its example, and why no engine can stand in for it, if none can.
 
-
-def rehearse(module: nn.Module, example: Any) -> Rehearsal:
-    """Runs a copy of the module, on the example and on input that is far from it."""
+    It runs a copy, on the example and on input that is far from it.
+    """
     twin, arguments = clone(module), as_arguments(example)
     try:
         result, changes_arguments = _run(twin, arguments)
@@ -41,33 +38,20 @@ def rehearse(module: nn.Module, example: Any) -> Rehearsal:
             "Pass the tensors that enter it, not those of the whole model."
         ) from error
     if any(x.layout is not torch.strided for x in held_tensors(twin)):
-        return Rehearsal(result, "it holds a sparse tensor, whose changes would go unnoticed")
+        return result, "it holds a sparse tensor, whose changes would go unnoticed"
     held = [x.clone() for x in _held_beside_parameters(twin)]
-    with contextlib.suppress(Exception):  # It may refuse such input.
+    with ignoring(Exception):  # It may refuse such input.
         other = with_noise(map_tensors(arguments, perturb), _BEYOND_ANY_RANGE)
         changes_arguments |= _run(twin, other)[1]
     if changes_arguments:
-        return Rehearsal(result, "its forward changes its arguments")
+        return result, "its forward changes its arguments"
     if name := _changed_entry(module, twin):
-        return Rehearsal(result, f"its forward changes {name!r}")
+        return result, f"its forward changes {name!r}"
     if not _are_identical(held, _held_beside_parameters(twin)):
-        return Rehearsal(result, "its forward keeps values of its input in an attribute")
+        return result, "its forward keeps values of its input in an attribute"
     if _returns_numbers(module, example, result):
-        return Rehearsal(result, "it returns Python numbers that depend on its inputs")
-    return Rehearsal(result, "")
-
-
-def with_noise(values: Any, strength: float) -> Any:
-    """`strength` is in standard deviations of each float tensor."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noisy(x: Tensor) -> Tensor:
-        if not x.is_floating_point() or not x.isfinite().all():
-            return x
-        spread = float(x.float().std(correction=0)) or 1.0
-        return x + (torch.randn(x.shape, generator=generator) * spread * strength).to(x)
-
-    return map_tensors(values, noisy)
+        return result, "it returns Python numbers that depend on its inputs"
+    return result, ""
 
 
 def _run(module: nn.Module, arguments: Arguments) -> tuple[Any, bool]:
@@ -95,6 +79,6 @@ def _are_identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _returns_numbers(module: nn.Module, example: Any, result: Any) -> bool:
     if any(isinstance(x, int | float) for _, x in keyed_leaves(result)):
-        with contextlib.suppress(ExtractionError):  # No engine will be built then.
+        with ignoring(ExtractionError):  # No engine will be built then.
             return program_of(module, example).tape.returns_numbers
     return False
