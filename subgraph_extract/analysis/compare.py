@@ -11,16 +11,16 @@ from ..extraction import source_of
 from ..files import PathLike
 from ..graph.interpreter import Cursor
 from ..modules.block import folded
+from ..pairing.layer_pair import LayerPair
+from ..pairing.model_pair import ModelPair, TraceCache
+from ..pairing.outputs import OutputMeter
+from ..pairing.positions import MaskFunction, mask_of
+from ..pairing.sqnr import SQNRMeter
 from ..report import Report, Row
 from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import page
-from .layer_pair import LayerPair
-from .outputs import OutputMeter
-from .pairing import ModelPair, TraceCache
-from .positions import MaskFunction, mask_of
-from .sqnr import SQNRMeter
 
 
 class Comparison(Report):

@@ -16,17 +16,17 @@ from ..files import PathLike
 from ..graph.interpreter import evaluate
 from ..graph.node import Node
 from ..matching.quantizers import QuantizerMatch
+from ..pairing.model_pair import ModelPair, TraceCache
+from ..pairing.outputs import OutputMeter
+from ..pairing.positions import MaskFunction, counted, mask_of
+from ..pairing.probing import Probe, key_of
+from ..pairing.sqnr import SQNRMeter, energy
 from ..quantizers.find import constant_site
 from ..report import Report, Row
 from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import causes, page
-from .outputs import OutputMeter
-from .pairing import ModelPair, TraceCache
-from .positions import MaskFunction, counted, mask_of
-from .probing import Probe, key_of
-from .sqnr import SQNRMeter, energy
 
 _RUINED_SQNR, _MOST_RUINED = 6.0, 3
 """An error this large is no small change. So many of those quantizers are toggled too."""

@@ -16,15 +16,15 @@ import numpy as np
 from scipy import optimize, sparse
 from torch import Tensor
 
-from ..analysis.layer_pair import target_of
-from ..analysis.positions import MaskFunction
-from ..analysis.probing import Probe
-from ..analysis.replay import unquantized
-from ..analysis.sqnr import SQNRMeter
 from ..editing.grids import check_storable
 from ..errors import ExtractionError
 from ..extraction import source_of
 from ..modules.block import Block
+from ..pairing.layer_pair import target_of
+from ..pairing.positions import MaskFunction
+from ..pairing.probing import Probe
+from ..pairing.replay import unquantized
+from ..pairing.sqnr import SQNRMeter
 from ..quantizers.grid import Grid
 from ..report import Report, Row
 from ..support import ranks

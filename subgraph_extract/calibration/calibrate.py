@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..analysis.pairing import TraceCache
-from ..analysis.positions import MaskFunction
 from ..errors import check_choice, check_names
 from ..extraction import source_of
+from ..pairing.model_pair import TraceCache
+from ..pairing.positions import MaskFunction
 from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform, batches

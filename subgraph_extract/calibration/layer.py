@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..analysis.layer_pair import LayerPair
-from ..analysis.sqnr import SQNRMeter
-from ..analysis.wiring import feeds_rectifier
 from ..editing.grids import check_storable
 from ..editing.plan import plan, sharers
 from ..errors import ExtractionError
 from ..graph.node import constants_of
 from ..matching.program import Program
 from ..modules.block import Block
+from ..pairing.layer_pair import LayerPair
+from ..pairing.sqnr import SQNRMeter
+from ..pairing.wiring import feeds_rectifier
 from ..quantizers.find import constant_grid
 from ..quantizers.grid import Grid, with_integers
 from ..report import Row

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.layer_pair import LayerPair, target_of
-from ..analysis.positions import fitted
-from ..analysis.sqnr import SQNRMeter, energy
 from ..errors import ExtractionError
 from ..modules.block import foldable_steps
+from ..pairing.layer_pair import LayerPair, target_of
+from ..pairing.positions import fitted
+from ..pairing.sqnr import SQNRMeter, energy
 from ..support import ranks
 from ..support.devices import widest_float
 from .gptq import NormalEquations

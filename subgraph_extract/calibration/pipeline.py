@@ -9,12 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..analysis import wiring
-from ..analysis.outputs import OutputMeter
-from ..analysis.pairing import ModelPair
-from ..analysis.probing import Probe
-from ..analysis.replay import OnActivation, Replay
-from ..analysis.sqnr import SQNRMeter
 from ..editing.grids import check_storable
 from ..editing.write_back import write_back
 from ..errors import ExtractionError, check_names
@@ -22,6 +16,12 @@ from ..matching.names import pick_layers
 from ..matching.program import Program
 from ..matching.quantizers import QuantizerMatch
 from ..modules.block import Block
+from ..pairing import wiring
+from ..pairing.model_pair import ModelPair
+from ..pairing.outputs import OutputMeter
+from ..pairing.probing import Probe
+from ..pairing.replay import OnActivation, Replay
+from ..pairing.sqnr import SQNRMeter
 from ..quantizers.grid import Grid, is_same
 from ..report import Row
 from ..support import ranks

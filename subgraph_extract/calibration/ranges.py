@@ -8,8 +8,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from ..analysis.positions import counted
-from ..analysis.sqnr import SQNRMeter
+from ..pairing.positions import counted
+from ..pairing.sqnr import SQNRMeter
 from ..quantizers.grid import Grid
 from ..support import ranks
 

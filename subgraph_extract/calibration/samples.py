@@ -14,10 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..analysis.pairing import ModelPair, TraceCache
-from ..analysis.positions import MaskFunction, mask_of
 from ..errors import ExtractionError
 from ..graph.interpreter import Cursor
+from ..pairing.model_pair import ModelPair, TraceCache
+from ..pairing.positions import MaskFunction, mask_of
 from ..support import ranks
 from ..support.data import tensors_of
 from ..support.memory import raise_if_out_of_memory

@@ -12,11 +12,11 @@ from typing import Any
 import onnx_ir as ir
 from torch import Tensor
 
-from ..analysis.outputs import OutputMeter, outputs_of
-from ..analysis.spread import Allowance
 from ..analysis.verify import Parity
 from ..errors import ExtractionError, check_choice
 from ..files import PathLike
+from ..pairing.outputs import OutputMeter, outputs_of
+from ..pairing.spread import Allowance
 from ..report import Row
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..analysis.replay import Replay
 from ..graph.node import Node
 from ..matching.program import Program
+from ..pairing.replay import Replay
 from ..quantizers.grid import Grid
 from ..support.memory import ignoring
 from ..support.trees import map_tensors

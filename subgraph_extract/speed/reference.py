@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..analysis.spread import Allowance
 from ..errors import ExtractionError, GuardError
 from ..export.subject import Subject, subject_of
 from ..matching.program import Program
@@ -16,6 +15,7 @@ from ..modules.block import Block
 from ..modules.region import Region, bound_inputs
 from ..modules.snap import OnItsGrid
 from ..modules.whole import program_of_region
+from ..pairing.spread import Allowance
 from ..quantizers.grid import SAFE_PEAK, peak_integer
 from ..support.devices import may_saturate
 from ..support.inputs import Arguments, as_arguments

@@ -20,7 +20,7 @@ from ..graph.node import Node
 from ..quantizers.site import Site
 from ..support.memory import raise_if_out_of_memory
 from .layer_pair import target_of
-from .pairing import ModelPair
+from .model_pair import ModelPair
 from .replay import OnActivation, Replay, unquantized
 from .sqnr import SQNRMeter, energy
 
