@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.calibration.calibrate import STEPS
+from subgraph_extract.calibration.steps import STEPS
 from subgraph_extract.cli.quantize import quantize
 
 from . import common, models, recipes

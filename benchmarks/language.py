@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.calibration.calibrate import STEPS
+from subgraph_extract.calibration.steps import STEPS
 from subgraph_extract.cli.hugging_face import token_runs
 
 from . import common, recipes

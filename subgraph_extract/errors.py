@@ -42,3 +42,7 @@ def check_names(argument: str, names: object) -> list[str]:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
+
+
+def first_sentence(error: Exception) -> str:
+    return str(error).partition(". ")[0].rstrip(".")

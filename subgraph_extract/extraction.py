@@ -21,6 +21,7 @@ from .report import Report
 from .support.memory import on_out_of_memory
 from .support.models import as_module, is_a
 from .support.state import pause_gc, under
+from .support.types import Inputs, Model
 
 if TYPE_CHECKING:
     import networkx
@@ -74,7 +75,7 @@ class Graph:
 
 
 @on_out_of_memory("the example's batch size")
-def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> Graph:
+def trace(model: Model, example_inputs: Inputs = None, *, nncf_graph: Any = None) -> Graph:
     """Read a model once, as it computes in eval mode. Later changes to it do not show."""
     if isinstance(model, Graph):
         return model
@@ -86,7 +87,7 @@ def trace(model: Any, example_inputs: Any = None, *, nncf_graph: Any = None) -> 
 @on_out_of_memory("the example's batch size")
 @under(pause_gc)
 def extract_layers(
-    model: Any, example_inputs: Any = None, *, batchnorm: str = "frozen"
+    model: Model, example_inputs: Inputs = None, *, batchnorm: str = "frozen"
 ) -> dict[str, Block]:
     """A standalone block for each layer, by name, in execution order."""
     check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
@@ -97,11 +98,11 @@ def extract_layers(
 
 @on_out_of_memory("the example's batch size")
 def extract_model(
-    model: Any,
+    model: Model,
     input_nodes: list[str],
     output_nodes: list[str],
     *,
-    example_inputs: Any = None,
+    example_inputs: Inputs = None,
     batchnorm: str = "frozen",
 ) -> nn.Module:
     """The module from the tensors entering `input_nodes` to those leaving `output_nodes`.
@@ -119,7 +120,7 @@ def extract_model(
 
 @under(pause_gc)
 def program_of(
-    model: Any, example_inputs: Any = None, nncf_graph: Any = None, audited: bool = False
+    model: Model, example_inputs: Inputs = None, nncf_graph: Any = None, audited: bool = False
 ) -> Program:
     """A graph's program, or a new one that still shares its constants' memory with the model."""
     if isinstance(model, Graph | Program):
@@ -130,7 +131,7 @@ def program_of(
     return Program.of(lower(module, example_inputs, nncf_graph, audited), module)
 
 
-def source_of(model: Any) -> nn.Module:
+def source_of(model: Model) -> nn.Module:
     """The module to run for a model, or for the graph that was traced from it."""
     if not isinstance(model, Graph | Program):
         return as_module(model)

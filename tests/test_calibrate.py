@@ -11,9 +11,22 @@ from torch import nn
 from torch.nn.utils import prune
 
 import subgraph_extract as se
+from subgraph_extract.calibration import store
 
 from .cases import CASES
-from .helpers import LAYERS, Net, Small, close, flat, nncf_quantized, pt2e, unchanged
+from .helpers import (
+    LAYERS,
+    Net,
+    Small,
+    close,
+    flat,
+    mlp,
+    nncf_quantized,
+    pt2e,
+    rounded,
+    tokens,
+    unchanged,
+)
 from .test_cases import Root
 from .test_quantizers import conv_bn_relu, fx_qat
 
@@ -104,10 +117,7 @@ def test_every_case_gets_better(case):
     data += [-x for x in data]
     better = se.calibrate(model, quantized, data, progress=False)
     unseen = [x.to(case.dtype) for x in correlated(len(data) // 2, case.shape)]
-    if case.name in ("conv_reused_without_bn", "conv_called_twice"):
-        assert "shares" in better.calibration_report.rows[0]["note"]
-    else:
-        assert error(better, model, unseen) < error(quantized, model, unseen)
+    assert error(better, model, unseen) < error(quantized, model, unseen)
     assert not any("undone" in row["note"] for row in better.calibration_report)
 
 
@@ -161,22 +171,27 @@ def test_dead_channels_and_few_samples(count):
     assert error(se.calibrate(model, quantized, data), model, data) < error(quantized, model, data)
 
 
-def test_the_budget_does_not_change_the_result():
+def test_the_budget_does_not_change_the_result(monkeypatch):
+    spilt, write = [], store.write_whole
+    monkeypatch.setattr(store, "write_whole", lambda *given: spilt.append(1) or write(*given))
     model, data = Small(), [*correlated(3), *correlated(1, (1, 3, 10, 9))]
     quantized = nncf_quantized(model, data[:3], 4)
-    first, second = (
-        se.calibrate(model, quantized, data, memory_budget=n).state_dict() for n in (0, 2**30)
-    )
+    first = se.calibrate(model, quantized, data, memory_budget=2**30).state_dict()
+    assert not spilt
+    second = se.calibrate(model, quantized, data, memory_budget=0).state_dict()
+    assert len(spilt) > len(data) * len(LAYERS)
+    assert not all(torch.equal(x, quantized.state_dict()[name]) for name, x in first.items())
     assert all(torch.equal(first[name], second[name]) for name in first)
 
 
 def test_the_models_run_a_fixed_number_of_times():
-    model, data, runs = Small(), correlated(10), []
-    quantized = nncf_quantized(model, data, 4)
-    for each in (model, quantized):
-        each.fc.register_forward_hook(lambda *_: runs.append(1))
-    se.calibrate(model, quantized, data)
-    assert len(runs) <= 4
+    runs = []
+    for depth in (2, 12):
+        model, data = mlp(*[8] * depth), [tokens(8, 8) for _ in range(10)]
+        runs.append([])
+        model.register_forward_hook(lambda *_: runs[-1].append(1))
+        se.calibrate(model, rounded(model), data)
+    assert len(runs[0]) == len(runs[1]) <= 2 * 2 + 2 + 3 * 3  # Read, write, judge.
 
 
 def test_bad_input_is_refused():

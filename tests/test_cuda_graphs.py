@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.graph import fake_quant
+from subgraph_extract.graph import fake_quant, rounding
 
 from .fake_cuda import FakeCuda
 from .helpers import Net, Small, close, images, nncf_quantized, pt2e, rounded, sqnr
@@ -117,7 +117,7 @@ def test_a_rebuild_waits_for_the_old_graph_before_it_frees_its_weights(cuda, gra
 
 def test_nncfs_ties_round_away_from_zero_on_cuda(monkeypatch):
     x = torch.tensor([-2.5, -0.5, 0.5, 0.49999997, 1.5, 2.5])
-    assert fake_quant.round_half_away(x).tolist() == [-3, -1, 1, 0, 2, 3]
+    assert rounding.nearest(x, ties_away=True).tolist() == [-3, -1, 1, 0, 2, 3]
     x, limits = x[[0, 1, 2, 4, 5]], (255, -127, 127, torch.tensor(127.0), 0.0)
     assert fake_quant.symmetric_quantize(x, *limits).tolist() == [-2, 0, 0, 2, 2]
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)

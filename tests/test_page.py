@@ -12,7 +12,7 @@ from torch import nn
 
 import subgraph_extract as se
 
-from .helpers import Net, rounded, tokens
+from .helpers import Net, rounded, sqnr, tokens
 
 BROWSER = next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
@@ -62,4 +62,6 @@ def test_it_leads_with_the_verdict_sorts_and_loads_nothing(layers, tmp_path):
     assert f"{NAME}.weight" in seen["up"] and not (
         seen["images"] or seen["loaded"] or seen["overflows"]
     )
-    assert "the float one" in seen["headings"][0] and seen["headings"][1] == "What to mend"
+    verdict = "differs noticeably from" if sqnr(quantized, model, data) < 30 else "is close to"
+    assert sqnr(quantized, model, data) > 15 and blame.summary["agreement"] > 0.85
+    assert seen["headings"][:2] == [f"The quantized model {verdict} the float one.", "What to mend"]

@@ -25,6 +25,8 @@ STEPS = [
     "{y} = self.conv{k}({a})",
     "{y} = self.bn{k}({a})",
     "{y} = self.pair{k}[{j}]({a})",
+    "{y} = self.gate({a})",
+    "{y} = self.gate({a})",
     "{y} = {a} + {b}.tanh()",
     "raw = self.conv{k}({a}); {y} = self.bn{k}(raw); {y} = raw if flag else {y}",
     "{y} = {a}.clone(); {y}[:, :1].mul_(2)",
@@ -43,6 +45,24 @@ STEPS = [
     "self.stats.calls += 1; self.counts[0] += 1; {y} = {a}.sin()",
 ]
 CONDITIONS = ["flag", "not flag", "{a}.mean() > 0", "{a}.shape[2] > 7", "{a}.shape[0] % 2"]
+
+
+class Gate(nn.Module):
+    """One of its branches uses a part that belongs to another module."""
+
+    def __init__(self, shared):
+        super().__init__()
+        self.ways = nn.ModuleList([nn.Tanh(), nn.Sequential(shared, nn.Tanh())])
+
+    def forward(self, x):
+        return self.ways[int(x.mean() > 0)](x)
+
+
+def shared_part(model, rng):
+    k, tied = rng.randrange(3), nn.Conv2d(2, 2, 1)
+    pair = model.get_submodule(f"pair{k}")
+    tied.weight = pair[0].weight
+    return rng.choice([*pair, tied, model.get_submodule(f"conv{k}"), model.get_submodule(f"bn{k}")])
 
 
 def random_model(rng):
@@ -64,6 +84,8 @@ def random_model(rng):
         model.add_module(f"conv{k}", nn.Conv2d(2, 2, 3, padding=1))
         model.add_module(f"bn{k}", nn.BatchNorm2d(2))
         model.add_module(f"pair{k}", nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)))
+    if "gate" in source:
+        model.gate = Gate(shared_part(model, rng))
     model.log, model.counts = {"seen": []}, [0]
     model.stats = types.SimpleNamespace(calls=0, gain=0.5)
     return randomised(model), source, bool(flag)

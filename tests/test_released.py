@@ -12,12 +12,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import subgraph_extract as se
 from subgraph_extract.cli import main
+from subgraph_extract.cli.quantize import compress
 
 from .helpers import close
+from .released.net import Dense, Net
 from .released.store import interface
+from .test_onnx import run
 
 RELEASED = Path(__file__).with_name("released")
 FOLDERS = sorted(path.parent for path in RELEASED.glob("*/interface.json"))
@@ -92,16 +96,36 @@ def test_reports_keep_their_json(stored):
     assert "<svg" in comparison.to_html() and parity.ok
 
 
+def exported_from(file, model, x, path):
+    """What the command line makes of a checkpoint, run on `x`."""
+    shape = "x".join(map(str, x.shape))
+    flags = ["--checkpoint", str(file), "--input-shape", shape, "--output", str(path)]
+    assert main(["export", f"tests.released.net:{model}", *flags]) == 0
+    return run(path, x)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("name", ["calibrated.pt", "calibrated.safetensors"])
-def test_checkpoints(folder, name):
-    flags = ["--checkpoint", str(folder / name), "--input-shape", "1x3x9x9"]
-    assert main(["verify", "tests.released.net:Net", *flags]) == 0
+def test_checkpoints(folder, name, path):
+    """The truth is NNCF's own loading of the file."""
+    from nncf.torch import load_from_config
+
+    content, x = torch.load(folder / "calibrated.pt"), torch.randn(4, 3, 9, 9)
+    model = load_from_config(Net().eval(), content["nncf_config"])
+    is_safetensors = name.endswith("safetensors")
+    model.load_state_dict(load_file(folder / name) if is_safetensors else content["state_dict"])
+    close(exported_from(folder / name, "Net", x, path), model(x), 0.02)
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("file", sorted(RELEASED.glob("*/packed.pt")), ids=lambda x: x.parent.name)
-def test_packed_checkpoints(file):
-    flags = ["--checkpoint", str(file), "--input-shape", "2x32"]
-    assert main(["verify", "tests.released.net:Dense", *flags]) == 0
+def test_packed_checkpoints(file, path):
+    x = torch.randn(2, 32)
+    model = compress(Dense().eval(), x, 16)
+    untrained = model(x)
+    model.load_state_dict(torch.load(file)["state_dict"])
+    close(exported_from(file, "Dense", x, path), model(x), 5e-3)
+    assert not torch.allclose(model(x), untrained, atol=0.05)
 
 
 def test_interface(folder):

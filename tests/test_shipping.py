@@ -17,7 +17,7 @@ from benchmarks.recipes import pt2e
 from examples.models import UNet
 from subgraph_extract.cli import main
 from subgraph_extract.export import onnx_file
-from subgraph_extract.export.runtimes import may_saturate
+from subgraph_extract.support.devices import may_saturate
 
 from .helpers import (
     LAYERS,

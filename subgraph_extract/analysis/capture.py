@@ -14,12 +14,13 @@ from ..modules.build import BATCHNORM_MODES
 from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.models import named_modules
+from ..support.types import Data, Inputs, Model
 from .taps import Tapped, Taps
 
 
 def capture(
-    model: Any,
-    data: Any,
+    model: Model,
+    data: Data,
     layers: list[str] | None = None,
     *,
     batchnorm: str = "frozen",
@@ -45,7 +46,7 @@ def _stream(
     taps, known_route = None, None
 
     @on_out_of_memory("the size of each batch")
-    def capture(batch: Any) -> Tapped:
+    def capture(batch: Inputs) -> Tapped:
         nonlocal taps, known_route
         if taps is not None:
             tapped, route = taps.run(model, batch)

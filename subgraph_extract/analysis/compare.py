@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,9 +15,10 @@ from ..pairing.outputs import OutputMeter
 from ..pairing.positions import MaskFunction, mask_of
 from ..pairing.sqnr import SQNRMeter
 from ..report import Report, Row
-from ..support.data import Transform, batches
+from ..support.data import Transform, batches, labelled
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
+from ..support.types import Data, Model
 from . import page
 
 
@@ -35,9 +34,9 @@ class Comparison(Report):
 @on_out_of_memory("the size of each batch")
 @measuring
 def compare(
-    float_model: Any,
-    quantized_model: Any,
-    data: Any,
+    float_model: Model,
+    quantized_model: Model,
+    data: Data,
     *,
     transform: Transform = None,
     mask: MaskFunction = None,
@@ -52,14 +51,14 @@ def compare(
     reference, quantized = source_of(float_model), source_of(quantized_model)
     traces, outputs = TraceCache(reference, quantized), OutputMeter()
     meters: dict[str, _LayerMeter] = {}
-    for batch in batches(reference, data, transform):
+    for label, batch in labelled(batches(reference, data, transform)):
         models, counting = traces(batch), mask_of(batch, mask)
+        models.measure(batch, label, outputs, counting)
         cursors = models.start(batch)
         for name, pair in models.pairs.items():
             if name not in meters:
                 meters[name] = _LayerMeter(pair)
             meters[name].add(models, pair, cursors, counting)
-        models.finish(cursors, outputs, counting)
     rows = [
         {"name": name, "depth": depth, **meter.row()}
         for depth, (name, meter) in enumerate(meters.items())

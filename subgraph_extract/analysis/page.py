@@ -72,7 +72,8 @@ def save(page: str, path: PathLike) -> None:
 def _verdict(summary: dict[str, Any]) -> str:
     """Agreement decides where there is one, because logits share an offset that flatters SQNR."""
     sqnr, agreement = summary.get("output_sqnr"), summary.get("agreement")
-    grades = [] if sqnr is None else [0 if sqnr >= 30 else 1 if sqnr >= 15 else 2]
+    least = summary.get("worst_part_sqnr", sqnr)
+    grades = [] if least is None else [0 if least >= 30 else 1 if least >= 15 else 2]
     grades += (
         [] if agreement is None else [0 if agreement >= 0.97 else 1 if agreement >= 0.85 else 2]
     )
@@ -93,6 +94,8 @@ def _verdict(summary: dict[str, Any]) -> str:
             said.append(f"KL divergence {figures['kl']:.3g}")
         if figures["sqnr"] is not None:
             said.append(f"SQNR {figures['sqnr']:.1f} dB")
+        if "worst_part_sqnr" in figures:
+            said.append(f"{figures['worst_part_sqnr']:.1f} dB in its worst part")
         lines.append(
             (figures["sqnr"] or -math.inf, f"<br><code>{escape(name)}</code>: {', '.join(said)}.")
         )

@@ -23,9 +23,10 @@ from ..pairing.probing import Probe, key_of
 from ..pairing.sqnr import SQNRMeter, energy
 from ..quantizers.find import constant_site
 from ..report import Report, Row
-from ..support.data import Transform, batches
+from ..support.data import Transform, batches, labelled
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
+from ..support.types import Data, Inputs, Model
 from . import causes, page
 
 _RUINED_SQNR, _MOST_RUINED = 6.0, 3
@@ -47,9 +48,9 @@ class Sensitivity(Report):
 @on_out_of_memory("the size of each batch")
 @measuring
 def sensitivity(
-    float_model: Any,
-    quantized_model: Any,
-    data: Any,
+    float_model: Model,
+    quantized_model: Model,
+    data: Data,
     *,
     transform: Transform = None,
     mask: MaskFunction = None,
@@ -61,9 +62,11 @@ def sensitivity(
     """
     reference, quantized = source_of(float_model), source_of(quantized_model)
     traces, study = TraceCache(reference, quantized), _Study()
-    for number, batch in enumerate(batches(reference, data, transform)):
+    for number, (label, batch) in enumerate(labelled(batches(reference, data, transform))):
         models = traces(batch)
-        study.add(models, batch, mask_of(batch, mask), number)
+        counting = mask_of(batch, mask)
+        models.measure(batch, label, study.outputs, counting)
+        study.add(models, batch, counting, number)
     if not study.quantizers:
         raise ExtractionError(
             "The second model has no quantizer. Pass the float model first, then the quantized one."
@@ -82,7 +85,7 @@ class _Study:
         self.diagnoses: dict[Hashable, causes.Diagnosis] = {}
         self._probes: dict[ModelPair, Probe] = {}
 
-    def add(self, models: ModelPair, batch: Any, mask: Tensor | None, seed: int) -> None:
+    def add(self, models: ModelPair, batch: Inputs, mask: Tensor | None, seed: int) -> None:
         if models not in self._probes:
             self._probes[models] = self._probe(models)
         probe, inputs = self._probes[models], models.inputs(batch)[1]
@@ -102,7 +105,6 @@ class _Study:
                 probe.toggle(name, inputs, outputs, mask) if toggle else error or 0.0
             )
         self.signal += probe.signal(outputs, mask)
-        models.finish(models.start(batch), self.outputs, mask)
 
     def rows(self) -> list[Row]:
         total, explained, rows = sum(self.noise.values()), 0.0, list[Row]()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -18,6 +17,7 @@ from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
 from ..support.trees import tensors_in
+from ..support.types import Inputs, Model
 from .taps import Taps, Tensors
 
 
@@ -31,8 +31,8 @@ class Parity(Report):
 @on_out_of_memory("the example's batch size")
 @measuring
 def verify(
-    model: Any,
-    example_inputs: Any,
+    model: Model,
+    example_inputs: Inputs,
     *,
     batchnorm: str = "frozen",
     blocks: Mapping[str, nn.Module] | None = None,

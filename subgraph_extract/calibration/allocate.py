@@ -10,44 +10,39 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import optimize, sparse
-from torch import Tensor
 
 from ..editing.grids import check_storable
-from ..errors import ExtractionError
+from ..errors import ExtractionError, first_sentence
 from ..extraction import source_of
 from ..modules.block import Block
-from ..pairing.layer_pair import target_of
+from ..pairing.layer_pair import LayerPair, target_of
 from ..pairing.positions import MaskFunction
 from ..pairing.probing import Probe
 from ..pairing.replay import unquantized
 from ..pairing.sqnr import SQNRMeter
-from ..quantizers.grid import Grid
 from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
+from ..support.types import Data, Model
 from .calibrate import copy_of, loading, with_progress
-from .layer import first_sentence
+from .gptq import USUAL_DAMPING
 from .pipeline import Pipeline
-
-
-class _Option(NamedTuple):
-    grid: Grid
-    weight: Tensor
-    bias: Tensor
+from .problem import Candidate
+from .steps import LAYER_STEPS, Scales
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
 @measuring
 def allocate_bits(
-    float_model: Any,
-    quantized_model: Any,
-    data: Any,
+    float_model: Model,
+    quantized_model: Model,
+    data: Data,
     *,
     average_bits: float,
     choices: Sequence[int] = (2, 3, 4, 5, 6, 8),
@@ -68,7 +63,7 @@ def allocate_bits(
         free = [name for name in sizes if name not in fixed]
         spare = _spare_bits(sizes, bits, fixed, choices, average_bits)
         for models in pipeline.routes:
-            models.quantized.on_activation = unquantized
+            models.quantized.overrides.on_activation = unquantized
         options = {
             x: _options(pipeline, x, choices) for x in with_progress(free, "Solving", progress)
         }
@@ -77,9 +72,9 @@ def allocate_bits(
         chosen = dict(
             zip(free, _knapsack(costs, [sizes[x] for x in free], choices, spare), strict=True)
         )
-        pipeline.blocks = {
-            name: _block(pipeline, name, options[name][n].grid) for name, n in chosen.items()
-        }
+        for name, width in chosen.items():
+            grid = options[name][width][name].layer.grid
+            pipeline.edits |= {x.quantized.name: _block(x, grid) for x in pipeline.layers[name][1]}
         pipeline.write(result := copy_of(quantized_model))
     rows: list[Row] = [
         {
@@ -117,7 +112,7 @@ def _weights(
     """By layer: the number of weights, their bits, and why those cannot change."""
     sizes, bits, fixed = {}, {}, {}
     for name in pipeline.names:
-        program, pair = pipeline.pairs[name]
+        program, (pair, *_) = pipeline.layers[name]
         if (grid := pair.quantized.layer.grid) is None:
             continue
         quantizer = program.weight_quantizer(pair.quantized)
@@ -128,8 +123,8 @@ def _weights(
             continue  # Another call of a layer that was counted.
         sizes[name], bits[name] = math.prod(pair.quantized.op.weight_shape), grid.bits
         try:
-            if not (calibrator := pipeline.calibrator(name, ["scales"])).steps:
-                raise ExtractionError(calibrator.notes[0].removeprefix("scales: "))
+            if not (problem := pipeline.problem(name, [Scales])).steps:
+                raise ExtractionError(problem.notes[0].removeprefix("scales: "))
             for width in choices:
                 check_storable(program, quantizer, grid.replace(bits=width))
         except ExtractionError as error:
@@ -155,33 +150,40 @@ def _spare_bits(
     return average * total - spent
 
 
-def _options(pipeline: Pipeline, name: str, choices: list[int]) -> dict[int, _Option]:
-    """The layer as calibration would leave it at each number of bits, in a float model."""
-    calibrator = pipeline.calibrator(name, ["scales", "rounding", "bias"])
-    goal, grid = calibrator.goal, calibrator.current.grid
+def _options(pipeline: Pipeline, name: str, choices: list[int]) -> dict[int, dict[str, Block]]:
+    """A layer's calls as calibration would leave them at each number of bits, in a float model."""
+    problem = pipeline.problem(name, list(LAYER_STEPS.values()))
+    goal, grid = problem.goal, problem.current.grid
     assert grid is not None
     grids, dtype = [grid.replace(bits=width) for width in choices], goal.block.weight.dtype
     ran = goal.fit(pipeline.examples(name, pipeline.samples.chosen(False), shortcuts=False))
-    pipeline.edit(name, goal.target.weight.to(dtype), goal.target.bias.to(dtype))
-    solved = calibrator.solve_on(grids) if ran else None
-    solved = solved or [(x, goal.op.matrix(x.snap(goal.target.weight)), goal.bias) for x in grids]
-    options = (
-        _Option(x, goal.op.weight(matrix).to(dtype), bias.to(dtype)) for x, matrix, bias in solved
-    )
+    floats = {x.block.layer.name: x.target for x in goal.calls}
+    pipeline.override(name, {k: (x.weight.to(dtype), x.bias.to(dtype)) for k, x in floats.items()})
+    if solver := ran and problem.equations.solver(USUAL_DAMPING):
+        grids = [problem.grid_for(x, solver.ideal, solver) for x in grids]
+        matrices = solver.round(problem.storable.stacked(grids)).chunk(len(grids), 1)
+        biases = [problem.bias_for(matrix) for matrix in matrices]
+    else:
+        matrices = tuple(goal.op.matrix(x.snap(goal.target.weight)) for x in grids)
+        biases = [goal.bias] * len(grids)
+    options = map(problem.blocks_for, map(Candidate, matrices, grids, biases))
     return dict(zip(choices, options, strict=True))
 
 
 def _output_errors(
-    pipeline: Pipeline, options: dict[str, dict[int, _Option]]
+    pipeline: Pipeline, options: dict[str, dict[int, dict[str, Block]]]
 ) -> tuple[float, dict[Hashable, float]]:
     signal, noise = 0.0, defaultdict[Hashable, float](float)
     probes = {models: Probe(models) for models in pipeline.routes}
     for models, probe in probes.items():
-        for name in options.keys() & models.pairs:
-            changes = probe.changes[models.pairs[name].quantized.node]
-            changes |= {
-                (name, n): {"weight": x.weight, "bias": x.bias} for n, x in options[name].items()
-            }
+        for name in options.keys() & models.calls:
+            for match in (pair.quantized for pair in models.calls[name]):
+                for width, blocks in options[name].items():
+                    block = blocks.get(match.name, blocks[name])
+                    probe.changes[match.node][name, width] = {
+                        "weight": block.weight,
+                        "bias": block.bias,
+                    }
     for batch in pipeline.samples.judges():
         probe, inputs = probes[batch.models], batch.models.inputs(pipeline.samples.inputs(batch))[1]
         outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=False)
@@ -213,8 +215,8 @@ def _knapsack(
     return [choices[column] for column in found.x.reshape(errors.shape).argmax(1)]
 
 
-def _block(pipeline: Pipeline, name: str, grid: Grid) -> Block:
+def _block(pair: LayerPair, grid: Any) -> Block:
     """The float weight, rounded to its new grid."""
-    reference, block = pipeline.pairs[name][1].blocks()
+    reference, block = pair.blocks()
     block.weight.copy_(target_of(reference, block).weight)
     return block.requantize(grid)

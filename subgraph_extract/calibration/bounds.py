@@ -25,7 +25,7 @@ class IntegerBounds(NamedTuple):
     high: Tensor
 
 
-class Freedom:
+class StorableWeights:
     """Which weights of a layer can change, and how far."""
 
     def __init__(self, op: LinearOp, weight: Node, grid: Grid, zeros: Tensor) -> None:

@@ -20,24 +20,25 @@ from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.models import clone, device_of
 from ..support.state import measuring
+from ..support.types import Data, Model
+from .judge import judge
 from .pipeline import Pipeline
+from .rows import undone
 from .samples import Samples
+from .steps import LAYER_STEPS, STEPS, Ranges, Scales
 from .store import Store
-
-STEPS = ("ranges", "scales", "rounding", "bias")
-"""In the order in which they are taken."""
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
 @measuring
 def calibrate(
-    float_model: Any,
-    quantized_model: Any,
-    data: Any,
+    float_model: Model,
+    quantized_model: Model,
+    data: Data,
     *,
     steps: Sequence[str] = ("rounding", "bias"),
     layers: Sequence[str] | None = None,
-    validation_data: Any = None,
+    validation_data: Data = None,
     transform: Transform = None,
     mask: MaskFunction = None,
     memory_budget: int = 2**31,
@@ -56,19 +57,20 @@ def calibrate(
     reference = source_of(float_model)
     with loading(float_model, quantized_model, mask, memory_budget) as samples:
         given = None if validation_data is None else batches(reference, validation_data, transform)
-        samples.load(batches(reference, data, transform), given, augment="scales" in steps)
-        pipeline = Pipeline(samples, layers, memory_budget)
-        range_rows = pipeline.fit_ranges() if "ranges" in steps else []
-        names = with_progress(pipeline.names, "Calibrating", progress)
-        rows = [
-            pipeline.fit_layer(name, steps) for name in names if steps != ["ranges"]
-        ] + range_rows
-        before, after, helps = pipeline.judge()
-        result = copy_of(quantized_model)
-        if helps:
-            pipeline.write(result)
-        else:
-            after, rows = before, list(map(_undone, rows))
+        layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
+        samples.load(batches(reference, data, transform), given, augment=Scales in layer_steps)
+        pipeline, rows = Pipeline(samples, layers, memory_budget), list[Row]()
+        range_rows: list[Row] = []
+        if Ranges.name in steps:
+            grids, range_rows = Ranges(samples, None if layers is None else pipeline.names).solve()
+            pipeline.take_grids(grids)
+        for name in with_progress(pipeline.names if layer_steps else [], "Calibrating", progress):
+            rows += pipeline.fit_layer(name, layer_steps)
+        rows += range_rows
+        pipeline.write(result := copy_of(quantized_model))
+        before, after, helps = judge(samples, result)
+        if not helps:
+            result, after, rows = copy_of(quantized_model), before, list(map(undone, rows))
     measured_on = "validation_data" if given is not None else "samples held out"
     summary = {
         **before.summary("_before"),
@@ -84,7 +86,7 @@ def calibrate(
 
 @contextlib.contextmanager
 def loading(
-    float_model: Any, quantized_model: Any, mask: MaskFunction, budget: int
+    float_model: Model, quantized_model: Model, mask: MaskFunction, budget: int
 ) -> Iterator[Samples]:
     reference, quantized = source_of(float_model), source_of(quantized_model)
     with ranks.together(device_of(quantized)), Store(budget) as store:
@@ -95,16 +97,9 @@ def with_progress(names: list[str], title: str, shown: bool) -> Any:
     return tqdm(names, title, unit="layer", disable=not shown or ranks.rank() > 0)
 
 
-def copy_of(model: Any) -> Any:
+def copy_of(model: Model) -> Any:
     if isinstance(model, torch.export.ExportedProgram):
         return copy.deepcopy(model)
     result = clone(source_of(model))
     vars(result).pop("calibration_report", None)
     return result
-
-
-def _undone(row: Row) -> Row:
-    if row["steps"] == "none":
-        return row
-    figures = {"changed": row["changed"] and 0.0, "damping": None, "sqnr_after": row["sqnr_before"]}
-    return row | figures | {"steps": "none", "note": "undone: the model's output got worse"}

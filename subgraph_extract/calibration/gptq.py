@@ -7,7 +7,7 @@ model's output rather than at the layer's own, and can go on by coordinate desce
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from .bounds import IntegerBounds
 from .hessian import Blocking
 
-_SPAN = 64
+_SPAN, _SMALL_COLUMN = 64, 1024
 
 
 class Regularization(NamedTuple):
@@ -25,6 +25,11 @@ class Regularization(NamedTuple):
     """The pull towards the float weight, as a share of an input's energy plus the median."""
     compensation: float
     """The share of earlier layers' errors to make up for."""
+
+
+LIGHT_DAMPING = Regularization(0.01, 1.0)
+USUAL_DAMPING = Regularization(0.1, 0.6)
+HEAVY_DAMPING = Regularization(2.0, 1.0)
 
 
 class NormalEquations:
@@ -119,15 +124,29 @@ class GPTQSolver:
             known = slice(span.start if start is None else 0, None)
             pulls = matrix[:, known, span] / matrix.diagonal(dim1=1, dim2=2)[:, None, span]
             wanted = torch.baddbmm(ideal[:, span], pulls.mT, errors[:, known])
-            local = pulls[:, span.start - known.start : span.stop - known.start].contiguous()
-            parts = (wanted, *(t[:, span] for t in (ideal, errors, scale, low, high)))
-            columns = zip(local[..., None].unbind(1), *(p.split(1, 1) for p in parts), strict=True)
-            for pull, value, best, error, step, least, most in reversed(list(columns)):
-                result = (value - error).div_(step).round_().clamp_(least, most).mul_(step)
-                change = (best - result).sub_(error)
-                error += change
-                wanted.addcmul_(pull, change)
+            local = pulls[:, span.start - known.start : span.stop - known.start]
+            before = ideal[:, span] - errors[:, span]
+            limits = (t[:, span] for t in (scale, low, high))
+            errors[:, span] += _round_span(
+                wanted - errors[:, span], before, local.mT.contiguous(), *limits
+            )
         return self._equations.as_matrix(((ideal - errors) / scale).round_().mul_(scale))
+
+
+def _round_span(wanted: Tensor, *others: Tensor) -> Tensor:
+    """How much each column's error grows. Each is pulled by the growth of those after it.
+
+    On small matrices NumPy's calls cost a quarter of torch's, and these lines suit both.
+    """
+    growth = torch.zeros_like(wanted)
+    is_small = wanted.is_cpu and wanted[:, 0].numel() <= _SMALL_COLUMN
+    parts: Any = [t.movedim(1, 0).unsqueeze(2) for t in (growth, wanted, *others)] + [growth]
+    *by_column, grown = [t.numpy() for t in parts] if is_small else parts
+    for result, value, before, pull, step, low, high in reversed(
+        list(zip(*by_column, strict=True))
+    ):
+        result[...] = before - ((value + pull @ grown) / step).round().clip(low, high) * step
+    return growth
 
 
 def _rows(matrices: Tensor, order: Tensor) -> Tensor:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,10 @@ from ..graph.interpreter import Cursor
 from ..pairing.model_pair import ModelPair, TraceCache
 from ..pairing.positions import MaskFunction, mask_of
 from ..support import ranks
-from ..support.data import tensors_of
+from ..support.data import labelled, tensors_of
 from ..support.memory import raise_if_out_of_memory
 from ..support.trees import map_tensors
+from ..support.types import Inputs
 from .objective import LEAST_ROWS
 from .store import Store
 
@@ -32,6 +34,8 @@ _ENOUGH_BATCHES = 4
 @dataclass(eq=False)
 class Batch:
     key: str
+    label: str
+    """What to call it in a message."""
     size: int
     seed: int
     """From its content, so that results do not depend on which rank gets it."""
@@ -39,6 +43,8 @@ class Batch:
     models: ModelPair
     held_out: bool = False
     augmented: bool = False
+    forks: int = 1
+    """How many pairs of cursors it has waiting."""
 
 
 class Samples:
@@ -52,7 +58,9 @@ class Samples:
         self.fitted_count = self.held_out_count = 0
         self._keys = map(str, itertools.count())
 
-    def load(self, data: Iterator[Any], validation: Iterator[Any] | None, augment: bool) -> None:
+    def load(
+        self, data: Iterator[Inputs], validation: Iterator[Inputs] | None, augment: bool
+    ) -> None:
         """With `augment`, images are also fitted flipped and enlarged, if they are too few."""
         self._read(data, held_out=False)
         if validation is None:
@@ -74,38 +82,47 @@ class Samples:
     def inputs(self, batch: Batch) -> Any:
         return self.store.peek(f"{batch.key}.input")
 
-    def waiting(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Cursor, Cursor]]:
-        """Each batch where it stopped in the float model and in the quantized one."""
-        for batch in batches:
-            first, second = self.take(batch)
-            yield batch, first, second
-            self.store.put(batch.key, [vars(first), vars(second)])
+    def waiting(self, batch: Batch, calls: int) -> Iterator[tuple[Cursor, Cursor]]:
+        """A batch where it stopped in the float model and in the quantized one, for each call.
 
-    def take(self, batch: Batch) -> tuple[Cursor, Cursor]:
-        """Unless they are put back, it starts again the next time."""
-        if batch.key not in self.store:
-            return batch.models.start(self.inputs(batch))
-        first, second = (Cursor(**state) for state in self.store.take(batch.key))
-        return first, second
+        The first call's cursors must stay before it. So each later call has its own, forked from
+        those of the call before, which go on to the next layer if that is called as often.
+        """
+        keys = [f"{batch.key}.{number}" for number in range(calls)]
+        for number in range(max(calls, 1), batch.forks):
+            self.store.take(f"{batch.key}.{number}")
+        batch.forks, earlier = max(calls, 1), None
+        for key in keys:
+            cursors = tuple(Cursor(**x) for x in self.store.take(key)) if key in self.store else ()
+            if earlier is None:
+                cursors = cursors or batch.models.start(self.inputs(batch))
+            elif not cursors or cursors[1].position <= earlier[1].position:
+                cursors = copy.deepcopy(earlier)
+            yield (earlier := (cursors[0], cursors[1]))
+            self.store.put(key, [vars(cursor) for cursor in cursors])
 
-    def _read(self, data: Iterator[Any], held_out: bool) -> None:
+    def _read(self, data: Iterator[Inputs], held_out: bool) -> None:
         """Ranks that all start with the same batch have the same data, and divide it."""
         same = None
-        for number, inputs in enumerate(data):
+        for number, (label, inputs) in enumerate(
+            labelled(data, "validation batch" if held_out else "batch")
+        ):
             if same is None:
                 same = len(set(ranks.gather(_checksum(inputs)))) == 1
                 self.examples.setdefault(self.traces(inputs), inputs)
                 # What the ranks found on different batches may differ in the last digits.
                 self.traces.adopt(ranks.gather(self.traces.rescalings_on_cpu())[0])
             if not same or number % ranks.size() == ranks.rank():
-                self._add(inputs, held_out)
+                self._add(inputs, label, held_out)
 
-    def _add(self, inputs: Any, held_out: bool, mask: Tensor | None = None) -> None:
+    def _add(self, inputs: Inputs, label: str, held_out: bool, mask: Tensor | None = None) -> None:
         inputs = map_tensors(inputs, lambda x: x.detach().clone())  # A loader may reuse its buffer.
         models, key = self.traces(inputs), next(self._keys)
         self.examples.setdefault(models, inputs)
         mask = mask_of(inputs, self._mask) if mask is None else mask
-        self.batches.append(Batch(key, _size(inputs), _checksum(inputs), mask, models, held_out))
+        self.batches.append(
+            Batch(key, label, _size(inputs), _checksum(inputs), mask, models, held_out)
+        )
         self.store.put(f"{key}.input", inputs)
 
     def _count(self) -> None:
@@ -128,7 +145,7 @@ class Samples:
         for batch in self.chosen(held_out=False):
             if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
                 for change in (_flipped, _enlarged):
-                    self._add(map_tensors(inputs, change), held_out=False)
+                    self._add(map_tensors(inputs, change), batch.label, held_out=False)
                     self.batches[-1].augmented = True
 
     def _hold_out(self) -> None:
@@ -171,15 +188,18 @@ class Samples:
         self.batches.remove(batch)
         self.store.take(f"{batch.key}.input")
         for held_out, piece in pieces.items():
-            self._add(piece, held_out, None if batch.mask is None else batch.mask[parts[held_out]])
+            label = batch.label if held_out else f"{batch.label}, after its first {count},"
+            self._add(
+                piece, label, held_out, None if batch.mask is None else batch.mask[parts[held_out]]
+            )
         return True
 
 
-def _size(inputs: Any) -> int:
+def _size(inputs: Inputs) -> int:
     return max(1, sum(tensors_of(inputs)[0].shape[:1]))
 
 
-def _checksum(inputs: Any) -> int:
+def _checksum(inputs: Inputs) -> int:
     checksum = 0
     for tensor in tensors_of(inputs):
         content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
@@ -187,7 +207,7 @@ def _checksum(inputs: Any) -> int:
     return checksum
 
 
-def _is_images(inputs: Any) -> bool:
+def _is_images(inputs: Inputs) -> bool:
     first, *others = tensors_of(inputs)
     return not others and first.dim() == 4 and first.is_floating_point() and first.shape[1] == 3
 

@@ -117,7 +117,9 @@ def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ..
         arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
         return construct(kind, ImageFolder, arguments)
     if kind == "tensors":
-        return TensorDataset(_as_input(construct(kind, _tensors, arguments), model, shape))
+        return TensorDataset(
+            _as_input(_samples(construct(kind, _tensors, arguments), model, shape), model, shape)
+        )
     return construct(kind, locate(kind), arguments)
 
 
@@ -135,8 +137,17 @@ def _as_input(samples: Tensor, model: nn.Module, shape: tuple[int, ...] | None) 
     return samples.float() if samples.is_floating_point() else samples
 
 
-def _tensors(path: str | Path) -> Tensor:
-    """Samples along the first axis of a tensor, or of each tensor in a list."""
+def _samples(parts: list[Tensor], model: nn.Module, shape: tuple[int, ...] | None) -> Tensor:
+    """A list holds batches, or else samples, which have one axis less than the model takes."""
+    rank = len(shape) if shape else image_channels(model) and 4
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ExtractionError("The tensors of the data differ in shape. Give them all one size.")
+    are_samples = rank and parts[0].dim() == rank - 1
+    return torch.stack(parts) if are_samples else torch.cat(parts) if parts[1:] else parts[0]
+
+
+def _tensors(path: str | Path) -> list[Tensor]:
+    """A file's tensor, or those of its list, without labels."""
     path = Path(path)
     content = np.load(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
     if isinstance(content, Mapping):
@@ -151,4 +162,4 @@ def _tensors(path: str | Path) -> Tensor:
     if not parts or not all(isinstance(part, Tensor) and part.dim() for part in parts):
         raise ExtractionError(f"{path} must hold a tensor with samples along its first axis.")
     labelled = len(parts) == 2 and parts[0].shape[1:] != parts[1].shape[1:]
-    return parts[0] if labelled or len(parts) == 1 else torch.cat(parts)
+    return parts[:1] if labelled else parts

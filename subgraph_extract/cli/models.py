@@ -22,6 +22,7 @@ from . import hugging_face
 from .config import construct, locate, split
 
 _ZOOS = ("timm", "torchvision")
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pkl")
 
 
 def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
@@ -40,6 +41,11 @@ def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
         )
     if name.lower().endswith(".pt2"):
         return load_program(Path(name), device)
+    if name.lower().endswith(_CHECKPOINTS) and zoo not in _ZOOS:
+        raise ExtractionError(
+            f"{name} holds weights, and MODEL says how to build their model. Name that, as in "
+            f"timm:resnet18 or net.py:build, and pass --checkpoint {name}."
+        )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         factory = _zoo_factory(zoo, architecture, pretrained) if zoo in _ZOOS else locate(name)
@@ -82,7 +88,9 @@ def known_inputs(model: nn.Module) -> list[Any] | None:
 
 
 def image_channels(model: nn.Module) -> int | None:
-    """`None` unless the model's first layer is a 2-D convolution."""
+    """As timm's models say, or else those of the first layer, if that is a 2-D convolution."""
+    if isinstance(said := getattr(model, "in_chans", None), int):
+        return said  # Pixels may be moved into channels before that layer.
     kinds = nn.modules.conv._ConvNd, nn.Linear, nn.Embedding
     first = next((module for module in model.modules() if isinstance(module, kinds)), None)
     return first.in_channels if isinstance(first, nn.Conv2d) else None

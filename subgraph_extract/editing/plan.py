@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -29,6 +29,20 @@ def plan(match: Match, block: Block) -> Edits:
     weight, shift, gain = _wanted(source, block)
     edits = _weight_edits(match, source, weight)
     return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
+
+
+def plan_together(blocks: Mapping[Match, Block]) -> list[Edits]:
+    """A tensor that layers share may only change if it is in the plan of each."""
+    plans = {match: plan(match, block) for match, block in blocks.items()}
+    planned = {node: plans[match] for match in plans for node in (match.node, *match.chain)}
+    for match, edits in plans.items():
+        for constant, user in sharers(match, edits):
+            if constant not in planned.get(user, {}):
+                raise ExtractionError(
+                    f"{match.name!r} shares {constant.name!r} with {user.call or user.name!r}, "
+                    "which would change too. Give both the same edit, or untie them."
+                )
+    return list(plans.values())
 
 
 def sharers(match: Match, edits: Edits) -> Iterator[tuple[Node, Node]]:

@@ -13,6 +13,7 @@ from ..extraction import program_of, source_of
 from ..frontends.fx_graph import is_exported
 from ..graph.interpreter import evaluate
 from ..graph.node import Node
+from ..matching.program import Program
 from ..matching.quantizers import QuantizerMatch
 from ..modules.block import Block
 from ..modules.region import Region, cut_of
@@ -22,9 +23,10 @@ from ..support.memory import on_out_of_memory
 from ..support.models import device_of, unwrap
 from ..support.state import Undo, grad_mode, under, undoing
 from ..support.tolerances import is_close
+from ..support.types import Inputs, Model
 from .grids import no_place, plan_grid, site_of
 from .invert import Edits, invert
-from .plan import plan, sharers
+from .plan import plan, plan_together
 from .regions import blocks_in, plan_region
 from .store import Store
 
@@ -34,7 +36,7 @@ Edit = Block | Region | Grid
 @on_out_of_memory("the example's batch size")
 @under(grad_mode(False))
 def write_back(
-    model: Any, blocks: Mapping[str, Any] | Iterable[Block], *, example_inputs: Any = None
+    model: Model, blocks: Mapping[str, Any] | Iterable[Block], *, example_inputs: Inputs = None
 ) -> None:
     """Make the model compute what these edits say, or raise and change nothing.
 
@@ -48,8 +50,16 @@ def write_back(
     target = model if isinstance(model, torch.export.ExportedProgram) else source_of(model)
     inputs = _stand_in_inputs(model, edits) if example_inputs is None else example_inputs
 
+    write_edits(target, edits, inputs)
+
+
+def write_edits(
+    model: Model, edits: Mapping[str, Edit], inputs: Inputs, known: Program | None = None
+) -> None:
+    """`known` spares a reading: it is of another model, of which this one is an exact copy."""
+
     def work(undo: Undo) -> None:
-        _Writer(target, inputs, edits, undo).write()
+        _Writer(model, inputs, edits, undo, known).write()
         undo.clear()
 
     undoing(work)
@@ -58,9 +68,16 @@ def write_back(
 class _Writer:
     """Grids go first, because they decide which values the weights can have."""
 
-    def __init__(self, model: Any, inputs: Any, edits: dict[str, Edit], undo: Undo) -> None:
+    def __init__(
+        self,
+        model: Model,
+        inputs: Any,
+        edits: Mapping[str, Edit],
+        undo: Undo,
+        known: Program | None,
+    ) -> None:
         self.model, self.inputs, self.store = model, inputs, Store(model, undo)
-        self.program = program_of(model, inputs)
+        self.program = known or program_of(model, inputs)
         self.grids = {name: x for name, x in edits.items() if isinstance(x, Grid)}
         self.regions = {name: x for name, x in edits.items() if isinstance(x, Region)}
         self.blocks = {self._layer_name(k, x): x for k, x in edits.items() if isinstance(x, Block)}
@@ -132,19 +149,7 @@ class _Writer:
         return any(found.tensors or found.numbers for _, found in plans)
 
     def _plan_blocks(self) -> list[Edits]:
-        plans = {}
-        for name, block in self.blocks.items():
-            match = self.program.match(name)
-            plans[match] = plan(match, block)
-        planned = {node: plans[match] for match in plans for node in (match.node, *match.chain)}
-        for match, edits in plans.items():
-            for constant, user in sharers(match, edits):
-                if constant not in planned.get(user, {}):
-                    raise ExtractionError(
-                        f"{match.name!r} shares {constant.name!r} with {user.call or user.name!r}, "
-                        "which would change too. Give both the same edit, or untie them."
-                    )
-        return list(plans.values())
+        return plan_together({self.program.match(name): x for name, x in self.blocks.items()})
 
     def _merged(self, plans: list[Edits]) -> Edits:
         """Two layers may change different parts of one tensor."""
@@ -199,7 +204,7 @@ def _by_name(edits: Any) -> dict[str, Edit]:
     )
 
 
-def _stand_in_inputs(model: Any, edits: dict[str, Edit]) -> Any:
+def _stand_in_inputs(model: Model, edits: dict[str, Edit]) -> Any:
     """Blocks, regions and grids remember the shapes of the inputs that they were found with."""
     source = source_of(model)
     known = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from ..quantizers.grid import Grid
 from ..support.data import inputs_for
 from ..support.inputs import as_arguments
 from ..support.tolerances import tolerance
+from ..support.types import Inputs, Model
 
 _FUSED = {"relu", "relu6", "hardtanh", "clamp"}
 _LEVELS = 127
@@ -38,9 +39,9 @@ class Source(NamedTuple):
     """From a run of the model itself."""
 
     @staticmethod
-    def of(model: Any, example_inputs: Any) -> Source:
+    def of(model: Model, example_inputs: Inputs) -> Source:
         module = source_of(model)
-        program = program_of(module, example_inputs)
+        program = program_of(module, example_inputs, audited=True)
         seen, _ = observe(module, example_inputs, {node.name for node in program.tape.outputs})
         outputs = [seen[node.name] for node in program.tape.outputs]
         outputs = [y.float() if y.dtype == torch.float64 else y for y in outputs]

@@ -24,6 +24,7 @@ from ..modules.build import BATCHNORM_MODES
 from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
+from ..support.types import Inputs
 from . import fusing, passes, shields
 from .program import capture_program, place_of
 from .qdq import WIDENED_TYPES, Converter, converted
@@ -40,7 +41,7 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 @under(grad_mode(False), keep_rng)
 def export_onnx(
     module: Any,
-    example_inputs: Any,
+    example_inputs: Inputs,
     path: PathLike,
     *,
     batchnorm: str | None = None,

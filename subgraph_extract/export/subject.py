@@ -23,6 +23,7 @@ from ..support.models import clone, drop_engine, set_eval
 from ..support.state import as_if_exporting, under
 from ..support.tolerances import is_close
 from ..support.trees import tensors_in
+from ..support.types import Inputs, Model
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Subject:
 
 
 def subject_of(
-    model: Any, example_inputs: Any, batchnorm: str | None, as_model: bool = False
+    model: Model, example_inputs: Inputs, batchnorm: str | None, as_model: bool = False
 ) -> Subject:
     """By default a whole model's batch norms are folded, and any others stay as they are.
 
@@ -66,7 +67,7 @@ def subject_of(
     )
 
 
-def _without_branches(model: Any, example_inputs: Any, inputs: tuple[Tensor, ...]) -> Program:
+def _without_branches(model: Model, example_inputs: Inputs, inputs: tuple[Tensor, ...]) -> Program:
     """Code that skips work by looking at values, as for a mask of ones, may not on export."""
 
     def branches(program: Program) -> bool:

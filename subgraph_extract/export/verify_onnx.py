@@ -21,6 +21,7 @@ from ..report import Row
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE
+from ..support.types import Inputs, Model
 from . import causes, probes
 from .layer_check import LayerCheck, Source, Verdict, checks_of
 from .onnx_file import save
@@ -33,7 +34,7 @@ _LOWERED_STEPS = 5
 @on_out_of_memory("the example's batch size")
 @measuring
 def verify_onnx(
-    model: Any, example_inputs: Any, path: PathLike, *, runtime: str = "onnxruntime"
+    model: Model, example_inputs: Inputs, path: PathLike, *, runtime: str = "onnxruntime"
 ) -> Parity:
     """Run the file with the runtime's default options, and compare it with the source.
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..graph.rounding import steps_of
 from ..modules.block import Block, folded_gain, unfolded_grid
 from ..quantizers.grid import Grid, dequantized, per_scale, scaled
 
@@ -85,4 +86,6 @@ def _with_room_for_bias(grid: Grid, block: Block) -> Grid:
         return grid
     wider, weight = dataclasses.replace(grid, scale=grid.scale.maximum(least)), dequantized(grid)
     scale, zero = wider.broadcast(weight)
-    return dataclasses.replace(wider, stored=(weight / scale + zero).round().int())
+    return dataclasses.replace(
+        wider, stored=(steps_of(weight, scale, grid.qmin - zero, grid.qmax - zero) + zero).int()
+    )

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ..errors import ExtractionError
+from ..errors import ExtractionError, first_line
 from ..graph.node import Node, Tape
 from ..support.inputs import Arguments, as_arguments, portable_specs
 from ..support.memory import ignoring, raise_if_out_of_memory
-from ..support.models import is_a, unwrap
-from ..support.trees import map_tensors
+from ..support.models import device_of, is_a, unwrap
+from ..support.state import Undo, undoing
+from ..support.trees import map_tensors, named_tensors
+from ..support.types import Inputs
 from . import audit, eager, fx_graph, nncf2, nncf3, untraced
+from .isolation import Isolation
 from .padding import find_same_padding
 from .recorder import Recorder
 from .sandbox import Conditions
@@ -23,14 +27,15 @@ from .sandbox import Conditions
 def lower(
     model: nn.Module, example_inputs: Any = None, nncf_graph: Any = None, audited: bool = False
 ) -> Tape:
-    """With `audited`, the tape is checked against a second run, as regions need."""
+    """With `audited`, the tape is checked against a second run, as regions and replays need."""
     if nncf_graph is not None:
         return nncf3.walk(unwrap(model), nncf_graph)
     legacy = is_a(unwrap(model), "NNCFNetwork")
     arguments = None if example_inputs is None else as_arguments(example_inputs)
     if legacy and arguments is None:
         arguments = nncf2.stored_inputs(unwrap(model))
-    audited = audited and arguments is not None and not fx_graph.is_exported(unwrap(model))
+    is_own_source = arguments is None or fx_graph.is_exported(unwrap(model))
+    audited = audited and not is_own_source
     try:
         tape = _record(model, arguments, symbolic=True, audited=audited)
     except ExtractionError as error:  # Some code takes only real numbers for sizes.
@@ -38,9 +43,10 @@ def lower(
         tape = _record(model, arguments, symbolic=False, audited=audited)
     else:
         if tape.disputed:  # The code may have told a symbol from a number.
-            plain = _record(model, arguments, symbolic=False, audited=audited)
-            tape = plain if len(plain.disputed) < len(tape.disputed) else tape
-    tape.example = portable_specs(arguments)
+            with ignoring(ExtractionError):
+                plain = _record(model, arguments, symbolic=False, audited=audited)
+                tape = plain if len(plain.disputed) < len(tape.disputed) else tape
+    tape.example, tape.audited = portable_specs(arguments), audited or is_own_source
     find_same_padding(model, tape)
     if legacy:
         nncf2.add_names(unwrap(model), tape)
@@ -53,6 +59,39 @@ def observe(
     """Run the source itself, and copy out the values of the named nodes as they are made."""
     observer = _Observer(names)
     return observer.seen, _run(model, as_arguments(inputs), observer)
+
+
+def call(model: nn.Module, inputs: Inputs, tape: Tape) -> list[Tensor]:
+    """The tensors that the model itself gives in eval mode, without gradients. It stays as it was.
+
+    `tape` is of it or of its like, and says whether its writes need a recorder to undo them. An
+    exported graph needs one too, to get past its checks of the batch size.
+    """
+    arguments = as_arguments(inputs)
+    writes = any(tape.nodes[base].kind == "constant" for n in tape.nodes for base in n.writes)
+    if writes or fx_graph.is_exported(unwrap(model)):
+        _run(model, arguments, results := _Results(), Conditions(grad_enabled=False))
+        return results.tensors
+
+    def work(undo: Undo) -> list[Tensor]:
+        isolation, device = Isolation(undo, grad_enabled=False), device_of(model)
+        isolation.admit(model)
+        isolation.snapshot.take(arguments)
+        args, kwargs = map_tensors(arguments, lambda x: x.detach().to(device, copy=True))
+        with _blaming_the_model():
+            return list(named_tensors(model(*args, **kwargs)).values())
+
+    return undoing(work)
+
+
+class _Results(Recorder):
+    def __init__(self) -> None:
+        super().__init__(symbolic=False, keeps_dequantized=False)
+        self.tensors: list[Tensor] = []
+
+    def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
+        if (call, side) == ("", "outputs"):
+            self.tensors = [y.detach().as_subclass(Tensor).clone() for y in tensors.values()]
 
 
 class _Observer(Recorder):
@@ -80,15 +119,40 @@ def _record(model: nn.Module, arguments: Arguments | None, symbolic: bool, audit
             second = _run(model, others, new_recorder(), Conditions(other_draws=True))
         untraced.mark_untraced(tape, recorder.unowned_constants, second)
     if audited:
-        trials = [Conditions(grad_enabled=False)]
+        # A model may need gradients. Then it has to agree with itself when it has them.
+        run = functools.partial(_audit, model, arguments, tape)
+        if run(Conditions(grad_enabled=False)) and (failure := run(Conditions())):
+            reason = f"a second run of the model on the same inputs failed ({failure})"
+            tape.disputed |= {node.index: reason for node in tape.nodes if node.depends}
         if recorder.read_gradient_facts:
-            trials.append(Conditions(requires_grad=True))
-        for conditions in trials:
-            check = audit.Audit(tape)
-            with ignoring(ExtractionError):  # It does not run under these conditions.
-                _run(model, arguments, check, conditions)
-            tape.disputed |= check.disputed
+            run(Conditions(requires_grad=True))  # It need not run so, but must agree if it does.
     return tape
+
+
+def _audit(model: nn.Module, arguments: Arguments, tape: Tape, conditions: Conditions) -> str:
+    """Marks what a second run disputes. Returns why that run failed, if it did."""
+    check = audit.Audit(tape)
+    try:
+        _run(model, arguments, check, conditions)
+    except ExtractionError as error:
+        raise_if_out_of_memory(error)
+        return first_line(error)
+    finally:
+        tape.disputed |= check.disputed
+    return ""
+
+
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except ExtractionError:
+        raise
+    except Exception as error:
+        raise ExtractionError(
+            f"The model raised {type(error).__name__} on its inputs: {error}\n"
+            "Check that the example inputs have the number, shapes and dtypes that it takes."
+        ) from error
 
 
 def _run(
@@ -97,18 +161,11 @@ def _run(
     recorder: Recorder,
     conditions: Conditions | None = None,
 ) -> Tape:
-    try:
+    with _blaming_the_model():
         if isinstance(inner := unwrap(model), fx.GraphModule):
             return fx_graph.walk(inner, arguments, recorder, conditions)
         if arguments is not None:
             return eager.record(model, arguments, recorder, conditions)
-    except ExtractionError:
-        raise
-    except Exception as error:
-        raise ExtractionError(
-            f"The model raised {type(error).__name__} on its inputs: {error}\n"
-            "Check that the example inputs have the number, shapes and dtypes that it takes."
-        ) from error
     if is_a(model, "ScriptModule"):
         raise ExtractionError("The model is TorchScript. Pass the module that it was made from.")
     raise ExtractionError(

@@ -7,6 +7,7 @@ source's own value, so that each stretch is judged alone, and rounding ties do n
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.state import keep_rng, under
 from ..support.tolerances import is_close
 from .memory import is_dense
+from .modes import version_of
 from .nncf2 import unhooked
 from .recorder import Recorder
 
@@ -47,23 +49,51 @@ class Audit(Recorder):
         needed = ancestors([*kept, *writes], self._is_given)
         self._interpreter = Interpreter([n for n in needed if n.kind != "input"], tape.outputs)
         self._judged: set[Node] = set(tape.inputs)
+        self._boundaries_left = Counter(kept)
+        self._seen: dict[Node, tuple[Tensor, int]] = {}
 
     def add_input(self, tensor: Tensor, name: str = "") -> Node:
         twin = self._tape.inputs[len(self.builder.tape.inputs)]
         self._cursor.values[twin.index] = tensor.detach().clone()
+        self._seen[twin] = tensor, version_of(tensor)
         return super().add_input(tensor, name)
 
     @torch.no_grad()
     def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
         expected = self._expected.pop((call, side), {})
         judge = under(keep_rng, unhooked)(self._judge)
+        if side == "outputs" and expected and tensors.keys() - expected.keys():
+            self._dispute(list(expected.values()))
         for name, node in sorted(expected.items(), key=lambda item: item[1].index):
-            if node.depends and node not in self._judged:
-                try:
-                    self.watcher.without(judge, node, tensors.get(name))
-                except Exception as error:  # It must not pass for an error of the model's.
-                    raise_if_out_of_memory(error)
-                    self.disputed[node.index] = _UNCHECKED.format(error)
+            truth = tensors.get(name)
+            try:
+                if node.depends and node not in self._judged:
+                    self.watcher.without(judge, node, truth)
+                elif not self.watcher.without(self._is_as_known, node, truth):
+                    self._dispute(list(expected.values()))
+            except Exception as error:  # It must not pass for an error of the model's.
+                raise_if_out_of_memory(error)
+                self.disputed[node.index] = _UNCHECKED.format(error)
+            self._note(node, truth)
+
+    def _note(self, node: Node, truth: Tensor | None) -> None:
+        """A tensor is kept for as long as other boundaries should have the same."""
+        self._boundaries_left[node] -= 1
+        if self._boundaries_left[node] > 0 and isinstance(truth, Tensor):
+            self._seen[node] = truth, version_of(truth)
+        else:
+            self._seen.pop(node, None)
+
+    def _is_as_known(self, node: Node, truth: Tensor | None) -> bool:
+        """For a constant, or a tensor that was judged where it left or entered another module."""
+        if truth is None:
+            return False
+        known, version = self._seen.get(node, (None if node.depends else node.value, None))
+        if not _is_plain(known, truth):
+            return True
+        assert known is not None
+        is_unwritten = version in (None, version_of(known))
+        return is_unwritten and (known is truth or is_close(known, truth))
 
     def _judge(self, node: Node, truth: Tensor | None) -> None:
         found = ancestors([node], lambda n: n in self._judged or n.depends is not Depends.DATA)

@@ -79,18 +79,28 @@ def _quantized_input(
     if (gain := getattr(weight, "act_pre_scale", None)) is not None:
         x = helper(torch.mul, x, gain)
     if getattr(weight, "activation_quantization", None) is not None:
-        x = helper(fake_quant.dynamic_quantize, x, symmetric=False, per_token=True)
+        floor = torch.finfo(x.dtype).smallest_normal
+        x = helper(fake_quant.dynamic_quantize, x, symmetric=False, per_token=True, floor=floor)
     elif (how := getattr(weight, "act_quant_kwargs", None)) and hasattr(how, "mapping_type"):
         scale, zero = (getattr(weight, f"act_quant_{key}", None) for key in ("scale", "zero_point"))
+        bits = 8 - getattr(how, "reduce_range", False)
         if scale is None:
             symmetric, per_token = (
                 how.mapping_type.name == "SYMMETRIC",
                 "Row" in repr(how.granularity),
             )
-            x = helper(fake_quant.dynamic_quantize, x, symmetric=symmetric, per_token=per_token)
+            x = helper(
+                fake_quant.dynamic_quantize, x, symmetric=symmetric, per_token=per_token, bits=bits
+            )
         elif scale.numel() == 1:
             place = float(scale), 0 if zero is None else int(zero)
-            x = helper(torch.fake_quantize_per_tensor_affine, x, *place, -128, 127)
+            x = helper(
+                torch.fake_quantize_per_tensor_affine,
+                x,
+                *place,
+                -(2 ** (bits - 1)),
+                2 ** (bits - 1) - 1,
+            )
     return None if x is args[0] else (getattr(F, name), (x, *args[1:]), kwargs)
 
 

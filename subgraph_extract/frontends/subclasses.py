@@ -47,6 +47,7 @@ def lower_weight(builder: Builder, weight: Any, name: str) -> Node:
     integers, kind = getattr(weight, "qdata", None), type(weight).__name__
     if integers is not None and integers.dtype == torch.int8 and integers.shape == weight.shape:
         bits = int(str(getattr(weight, "target_dtype", torch.int8)).rpartition("int")[2])
+        bits -= bool(getattr(weight, "reduce_range", False))
         given = {key: part(f".{key}", getattr(weight, key)) for key in ("scale", "zero_point")}
         limits = {"qmin": -(2 ** (bits - 1)), "qmax": 2 ** (bits - 1) - 1}
         kwargs = {**given, **limits, "block_size": tuple(weight.block_size), "dtype": weight.dtype}
@@ -76,7 +77,7 @@ def confirm(node: Node, operands: list[tuple[Node, Tensor]], result: Any) -> Non
     try:
         values = {n.index: evaluate(n) if is_wrapper(x) else x for n, x in operands}
         values |= {n.index: n.value for n in node.inputs if n.index not in values}
-        rounds = any(source.kind in ops.FAKE_QUANTIZERS for source in node.inputs)
+        rounds = any(source.depends and source.kind in ops.QUANTIZERS for source in node.inputs)
         with torch.no_grad():
             agrees = not node.writes and is_close(run_node(node, values), result, rounds)
     except Exception as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import ops
+from . import formats
 from .node import Depends, Node, ancestors
 
 
@@ -44,7 +44,7 @@ class Cut:
     def rounds(self) -> bool:
         """Whether it quantizes activations."""
         activations = (node for node in self.nodes if node.depends is Depends.DATA)
-        return any(node.kind in ops.QUANTIZERS or node.kind == "round" for node in activations)
+        return any(map(formats.rounds, activations))
 
 
 def port_names(stem: str, names: list[str]) -> list[str]:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .rounding import nearest, steps_of
+
 
 def along(values: Tensor | float, axis: int | None, like: Tensor) -> Tensor:
     """Shape one value per channel, or one in all, to broadcast against `like`."""
@@ -28,7 +30,7 @@ def quantize(
     axis: int | None = None,
 ) -> Tensor:
     """PT2E's `quantize_per_tensor` and `quantize_per_channel`."""
-    steps = torch.round(input.float() * along(1.0 / scale, axis, input))
+    steps = nearest(input.float() * along(1.0 / scale, axis, input))
     return (steps + along(zero_point, axis, input)).clamp(qmin, qmax).to(dtype)
 
 
@@ -80,13 +82,17 @@ def signed_scale_quantize(
     return _fake_quantize(input, low, span, levels, level_low / level_high, scale.abs(), None)
 
 
-def dynamic_quantize(input: Tensor, symmetric: bool, per_token: bool) -> Tensor:
-    """torchao's int8 activations, whose range is that of each token or of the whole tensor."""
-    axes, eps = (-1,) if per_token else (), torch.finfo(torch.float32).eps
+def dynamic_quantize(
+    input: Tensor, symmetric: bool, per_token: bool, bits: int = 8, floor: float = 2**-23
+) -> Tensor:
+    """torchao's signed activations, whose range is that of each token or of the whole tensor."""
+    axes, qmin, qmax = (-1,) if per_token else (), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
     low, high = input.amin(axes, True).clamp(max=0), input.amax(axes, True).clamp(min=0)
-    scale = (torch.maximum(-low, high) / 127.5 if symmetric else (high - low) / 255).clamp(min=eps)
-    zero = 0 if symmetric else (-128 - torch.round(low / scale)).clamp(-128, 127)
-    steps = (torch.round(input * (1.0 / scale.float())) + zero).clamp(-128, 127) - zero
+    span = qmax - qmin
+    scale = torch.maximum(-low, high) / (span / 2) if symmetric else (high - low) / span
+    scale = scale.clamp(min=floor)
+    zero = 0 if symmetric else (qmin - nearest(low / scale)).clamp(qmin, qmax)
+    steps = steps_of(input.detach(), scale.float(), qmin - zero, qmax - zero, by_reciprocal=True)
     return (steps * scale).to(input.dtype).detach() + (input - input.detach())
 
 
@@ -145,17 +151,6 @@ def asymmetric_range(low: Tensor, span: Tensor, levels: int) -> tuple[Tensor, Te
     return low, torch.where(move_low, high, moved_high) - low
 
 
-def round_half_away(x: Tensor) -> Tensor:
-    """As C's `round`. Adding a half first would also move the value just below a tie."""
-    whole = x.trunc()
-    return whole + x.sign() * ((x - whole).abs() >= 0.5)
-
-
-def _round_as_nncf(x: Tensor) -> Tensor:
-    """Its CUDA kernel rounds ties away from zero, and its CPU kernel to even."""
-    return round_half_away(x) if x.is_cuda else x.round_()
-
-
 def _fake_quantize(
     x: Tensor,
     low: Tensor,
@@ -167,7 +162,8 @@ def _fake_quantize(
 ) -> Tensor:
     density, high = torch.full_like(span, levels - 1) / span, low + span
     steps = torch.maximum(torch.minimum(x.detach(), high), low).sub_(low).mul_(density)
-    y = _round_as_nncf(steps.sub_(_round_as_nncf(-low * density))).div_(density)
+    away = x.is_cuda  # NNCF's CUDA kernel rounds ties away from zero, and its CPU kernel to even.
+    y = nearest(steps.sub_(nearest(-low * density, away)), away).div_(density)
     learned = [x, learned_span] if learned_low is None else [x, learned_span, learned_low]
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned)):
         return y

@@ -123,6 +123,8 @@ class Tape(Versioned):
     """The convolutions whose padding was found to follow TensorFlow's formula."""
     disputed: dict[int, str] = field(default_factory=dict)
     """By index, the nodes that a second run of the source did not confirm."""
+    audited: bool = False
+    """Whether `disputed` was looked for. A graph that is its own source needs no second run."""
     example: Any = None
     """The shapes and types of the example inputs."""
 

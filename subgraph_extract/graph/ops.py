@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from . import fake_quant
+from .formats import FORMATS
 from .node import Node
 
 CONVOLUTIONS = {f"conv{rank}d" for rank in (1, 2, 3)}
@@ -27,17 +28,7 @@ PRODUCTS = {"matmul", "rmatmul", "mm", "addmm"}
 """These are recorded as layers, where one side is a constant matrix."""
 HELPER = "as_"
 """Starts the label of a node that the recorder added."""
-FAKE_QUANTIZERS = {
-    "signed_scale_quantize",
-    "dynamic_quantize",
-    "symmetric_quantize",
-    "asymmetric_quantize",
-    "fake_quantize_per_tensor_affine",
-    "fake_quantize_per_channel_affine",
-    "fused_moving_avg_obs_fake_quant",
-}
-QUANTIZERS = FAKE_QUANTIZERS | {"quantize", "dequantize", "dequantize_blocks", "dequantized_copy"}
-QUANTIZERS |= {"quantize_per_tensor", "quantize_per_channel"}
+QUANTIZERS = set(FORMATS)
 KNOWN = LAYERS | QUANTIZERS | DROPOUTS | {"batch_norm", "embedding", "pad"}
 """Python functions that write nothing but what `written` says."""
 

@@ -89,4 +89,5 @@ def as_tape(cut: Cut) -> tuple[Tape, Cut]:
         x: Call(x, x.partition("@")[0], "" if x else None, builtin=True, start=0) for x in names
     }
     calls[""].output_names = cut.output_names
-    return Tape(rewriter.nodes, calls, inputs=result.inputs, outputs=result.outputs), result
+    ends: Any = {"inputs": result.inputs, "outputs": result.outputs}
+    return Tape(rewriter.nodes, calls, audited=True, **ends), result

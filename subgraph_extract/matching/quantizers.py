@@ -7,7 +7,7 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..graph import ops
+from ..graph import formats, ops
 from ..graph.node import Depends, Node, Tape
 from ..quantizers.find import constant_grid, constant_site, site_at
 from ..quantizers.grid import Grid
@@ -120,7 +120,9 @@ def _constants(
 def _is_quantized(used: Node) -> bool:
     """A zero point or a table of indices is rounded too, and is no quantizer."""
     site = constant_site(used)
-    return site is not None and (site.parameters is not None or site.node.kind in ops.QUANTIZERS)
+    if site is None or site.parameters is not None:
+        return site is not None
+    return site.node.kind in ops.QUANTIZERS or "float8" in site.note
 
 
 def _fed_layers(tape: Tape, start: Node, layers: Mapping[Node, str]) -> list[str]:
@@ -130,7 +132,7 @@ def _fed_layers(tape: Tape, start: Node, layers: Mapping[Node, str]) -> list[str
         for user in tape.readers(pending.pop()):
             if user in layers and user not in seen:
                 reached.append(user)
-            elif user not in seen and user.kind not in ops.QUANTIZERS | {"round"}:
+            elif user not in seen and not formats.rounds(user):
                 pending.append(user)
             seen.add(user)
             if len(seen) > _REACH:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import sys
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted
 from ..extraction import program_of, source_of
+from ..frontends import call
 from ..graph.interpreter import Cursor, evaluate
-from ..graph.node import Depends, Tape
+from ..graph.node import Depends, Node, Tape, constants_of
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..modules.block import foldable_steps
@@ -21,9 +24,10 @@ from ..support.data import inputs_for
 from ..support.inputs import form_of
 from ..support.models import device_of, is_a, modules_by_path
 from ..support.trees import map_tensors
+from ..support.types import Inputs
 from . import wiring
 from .layer_pair import LayerPair
-from .outputs import OutputMeter
+from .outputs import OutputMeter, check_finite
 from .replay import Replay
 from .rescaling import Rescaling, WeightPair
 
@@ -46,26 +50,58 @@ class ModelPair:
             path = reference.tape.calls[pair.reference.node.call].path
             pair.time_major = is_a(modules.get(path), "MultiheadAttention")
 
-    def inputs(self, batch: Any) -> tuple[list[Tensor], list[Tensor]]:
+    @functools.cached_property
+    def calls(self) -> dict[str, list[LayerPair]]:
+        """The layers that have one weight, as a detector's head has on each level, by the first."""
+        groups: dict[Node | None, list[list[LayerPair]]] = defaultdict(list)
+        found = {}
+        for name, pair in self.pairs.items():
+            sharing = groups[next(iter(constants_of(pair.quantized.weight)), None)]
+            if group := next((x for x in sharing if _has_same_weight(x[0], pair)), None):
+                group.append(pair)
+            else:
+                found[name] = [pair]
+                sharing.append(found[name])
+        return found
+
+    def inputs(self, batch: Inputs) -> tuple[list[Tensor], list[Tensor]]:
         first, second = (inputs_for(source_of(program), batch) for program in self.programs)
         return first, second
 
-    def start(self, batch: Any) -> tuple[Cursor, Cursor]:
+    def start(self, batch: Inputs) -> tuple[Cursor, Cursor]:
         reference, quantized = self.inputs(batch)
         return self.reference.start(reference), self.quantized.start(quantized)
 
-    def finish(
-        self, cursors: tuple[Cursor, Cursor], meter: OutputMeter, mask: Tensor | None
-    ) -> None:
-        """Run both models to their end, and add their outputs to `meter`."""
-        expected, actual = self.reference.finish(cursors[0]), self.quantized.finish(cursors[1])
-        meter.add(self.reference.outputs, actual, expected, mask)
+    def float_outputs(self, batch: Inputs, label: str) -> list[Tensor]:
+        """From a call of the model itself. `label` names the batch, in case it overflows."""
+        outputs = self._called(0, batch)
+        for y in outputs:  # A model may mask with minus infinity.
+            if y.dtype == torch.float16 or (y.is_floating_point() and y.isnan().all()):
+                check_finite(y.clamp(min=0), label, "in the float model's output")
+        return outputs
 
-    def takes(self, batch: Any) -> bool:
+    def quantized_outputs(self, batch: Inputs, edited: nn.Module | None = None) -> list[Tensor]:
+        """From a call of the model itself, or of a copy of it that was `edited`."""
+        return self._called(1, batch, edited)
+
+    def measure(self, batch: Inputs, label: str, meter: OutputMeter, mask: Tensor | None) -> None:
+        """Call both models, and add their outputs to `meter`."""
+        expected = self.float_outputs(batch, label)
+        meter.add(self.reference.outputs, self.quantized_outputs(batch), expected, mask)
+
+    def _called(self, side: int, batch: Inputs, model: nn.Module | None = None) -> list[Tensor]:
+        """The outputs that depend on the data. On another branch, there may be others."""
+        program, replay = self.programs[side], (self.reference, self.quantized)[side]
+        tensors = call(source_of(program if model is None else model), batch, program.tape)
+        if len(tensors) != len(program.tape.outputs):
+            return tensors
+        return [tensors[output.position] for output in replay.outputs.values()]
+
+    def takes(self, batch: Inputs) -> bool:
         reference, quantized = self.inputs(batch)
         return self.reference.takes(reference) and self.quantized.takes(quantized)
 
-    def find_rescalings(self, batch: Any, known: dict[str, Rescaling]) -> None:
+    def find_rescalings(self, batch: Inputs, known: dict[str, Rescaling]) -> None:
         """The models only run if a weight suggests one. `known` has those of earlier routes."""
         found, cursors = dict[str, Rescaling](), self.start(batch)
         for name, pair in self.pairs.items():
@@ -96,6 +132,8 @@ class TraceCache:
         self.rescalings: dict[str, Rescaling] = {}
         self._by_route: dict[Any, ModelPair] = {}
         self._by_form: dict[str, list[ModelPair]] = defaultdict(list)
+        self._only_route: dict[str, ModelPair] = {}
+        """For models that never test a size or a value, by the batch's ranks, types and flags."""
 
     def rescalings_on_cpu(self) -> dict[str, Rescaling]:
         return map_tensors(self.rescalings, Tensor.cpu)
@@ -107,22 +145,40 @@ class TraceCache:
             for name, pair in models.pairs.items():
                 pair.rescaling = self.rescalings[name]
 
-    def __call__(self, batch: Any) -> ModelPair:
+    def __call__(self, batch: Inputs) -> ModelPair:
         form = form_of(batch)
         if known := next((pair for pair in self._by_form[form] if pair.takes(batch)), None):
             return known
-        programs = [program_of(model, batch) for model in self.models]
         numbers = form_of(map_tensors(batch, lambda x: (x.dim(), x.dtype)))
+        if only := self._only_route.get(numbers):
+            call(self.models[0], batch, only.reference.tape)  # It may refuse these sizes.
+            self._by_form[form].append(only)
+            return only
+        # Most new shapes go a known way, and then their tapes need no audit.
+        programs = [program_of(model, batch, audited=not self._by_route) for model in self.models]
         key = numbers, *(_route(program.tape, form) for program in programs)
         if key not in self._by_route:
+            programs = [
+                x if x.tape.audited else program_of(x.source, batch, audited=True) for x in programs
+            ]
             self._by_route[key] = ModelPair(*programs)
             self._by_route[key].find_rescalings(batch, self.rescalings)
         pair = self._by_route[key]
+        if not any(x.tape.guards or x.tape.baked_from < sys.maxsize for x in pair.programs):
+            self._only_route[numbers] = pair
         has_guards = any(g.depends is Depends.DATA for x in programs for g in x.tape.guards)
         # A pair that was recorded at other sizes holds those in its guards on values.
         if pair not in self._by_form[form] and (not has_guards or pair.programs[0] is programs[0]):
             self._by_form[form].append(pair)
         return pair
+
+
+def _has_same_weight(first: LayerPair, second: LayerPair) -> bool:
+    """Attention's projections are different parts of one tensor."""
+    a, b = first.quantized, second.quantized
+    if (a.op.kind, a.op.groups) != (b.op.kind, b.op.groups):
+        return False
+    return torch.equal(evaluate(a.weight), evaluate(b.weight))
 
 
 def _route(tape: Tape, form: str) -> str:

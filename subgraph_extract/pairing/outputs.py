@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..errors import ExtractionError
 from ..graph import ops
 from ..graph.cut import port_names
 from ..graph.node import Depends, Node, Tape
 from ..matching import chain
+from .parts import parts_of
 from .positions import counted
 from .sqnr import SQNRMeter
 
@@ -23,6 +26,8 @@ _KEEP_LOGITS |= {"adaptive_avg_pool2d", "avg_pool2d"}
 
 class Output(NamedTuple):
     node: Node
+    position: int
+    """Among all the tensors that the model returns."""
     is_logits: bool
     has_channels: bool
     """Whether its last axis is one of features, and not of positions."""
@@ -39,9 +44,12 @@ def outputs_of(tape: Tape) -> dict[str, Output]:
     features = {node.shape for node in tape.nodes if node.kind == "linear"}
     return {
         name: Output(
-            node, _is_logits(name, node), len(node.shape or ()) > 2 or node.shape in features
+            node,
+            position,
+            _is_logits(name, node),
+            len(node.shape or ()) > 2 or node.shape in features,
         )
-        for name, node in zip(names, tape.outputs, strict=True)
+        for position, (name, node) in enumerate(zip(names, tape.outputs, strict=True))
         if node.depends is Depends.DATA
     }
 
@@ -64,6 +72,8 @@ def _is_logits(name: str, output: Node) -> bool:
 @dataclass
 class _Tally:
     meter: SQNRMeter = field(default_factory=SQNRMeter)
+    parts: dict[int, SQNRMeter] = field(default_factory=dict)
+    """Largest first, where it has parts that differ in scale."""
     choices: int = 0
     agreeing: int = 0
     divergence: float | None = None
@@ -85,6 +95,9 @@ class _Tally:
             self._choose(actual, expected)
             return
         self.meter.add(output.counted(actual, mask), output.counted(expected, mask))
+        for number, part in enumerate(parts_of(expected)):
+            alone = (output.counted(y.where(part, 0), mask) for y in (actual, expected))
+            self.parts.setdefault(number, SQNRMeter()).add(*alone)
         if output.is_logits:
             ours, theirs = (counted(y, mask).float().log_softmax(-1) for y in (actual, expected))
             self._choose(ours.argmax(-1), theirs.argmax(-1))
@@ -97,6 +110,8 @@ class _Tally:
 
     def absorb(self, other: _Tally) -> None:
         self.meter += other.meter
+        for number, meter in other.parts.items():
+            self.parts[number] = self.parts.get(number, SQNRMeter()) + meter
         self.choices += other.choices
         self.agreeing += other.agreeing
         if other.divergence is not None:
@@ -108,6 +123,8 @@ class _Tally:
         if note := self.note or ("" if seen else "not comparable: it is empty or zero in both"):
             return {"sqnr": None, "note": note}
         figures: dict[str, Any] = {"sqnr": self.meter.sqnr if self.is_float else None}
+        if self.parts:
+            figures["worst_part_sqnr"] = min(meter.sqnr for meter in self.parts.values())
         if self.choices:
             figures["agreement"] = self.agreeing / self.choices
         if self.divergence is not None:
@@ -146,11 +163,36 @@ class OutputMeter:
             (x["sqnr"] for x in self.figures().values() if x["sqnr"] is not None), default=None
         )
 
+    @property
+    def worst_part_sqnr(self) -> float | None:
+        """Of the worst part of any output. One that is all of one scale is its own only part."""
+        if (whole := self.sqnr) is None:
+            return None
+        return min(whole, *(x.get("worst_part_sqnr", whole) for x in self.figures().values()))
+
+    def is_worse_than(self, other: OutputMeter) -> bool:
+        """By the worst part. Where that is the same, as when it is lost in both, by the whole."""
+        ours, theirs = self.worst_part_sqnr, other.worst_part_sqnr
+        if ours is None or theirs is None:
+            return False
+        return ours < theirs or (ours == theirs and self.sqnr < other.sqnr)  # type: ignore[operator]
+
     def summary(self, suffix: str = "") -> dict[str, Any]:
         """The worst of each figure, and then each output's own."""
         figures = self.figures()
-        worst: dict[str, Any] = {"output_sqnr": self.sqnr}
+        worst: dict[str, Any] = {"output_sqnr": self.sqnr, "worst_part_sqnr": self.worst_part_sqnr}
         for key, pick in (("agreement", min), ("kl", max)):
             if values := [x[key] for x in figures.values() if key in x]:
                 worst[key] = pick(values)
         return {key + suffix: value for key, value in (worst | {"outputs": figures}).items()}
+
+
+def check_finite(x: Tensor, batch: str, place: str) -> None:
+    """One sample that overflows would void the figures of all the others."""
+    if x.sum(dtype=torch.float32).isfinite():
+        return
+    if (bad := ~torch.atleast_1d(x).isfinite()).any():
+        raise ExtractionError(
+            f"Sample {int(bad.nonzero()[0, 0])} of {batch} gives NaN or infinity {place}: it may "
+            f"overflow {str(x.dtype).removeprefix('torch.')}. Remove it, or check the data's scale."
+        )

@@ -8,25 +8,25 @@ gradient there, dotted with `e`, is `v . J e`, whose square estimates `|J e|^2` 
 from __future__ import annotations
 
 import functools
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graph.interpreter import Values, evaluate, run_node
+from ..graph.interpreter import evaluate
 from ..graph.node import Node
 from ..quantizers.site import Site
 from ..support.memory import raise_if_out_of_memory
 from .layer_pair import target_of
 from .model_pair import ModelPair
-from .replay import OnActivation, Replay, unquantized
+from .outputs import Output
+from .parts import parts_of
+from .replay import Arguments, OnActivation
 from .sqnr import SQNRMeter, energy
 
 PROBES = 4
-Arguments = dict[int | str, Tensor]
-"""Values for some of a call's constant arguments, by position or name."""
 Observer = Callable[[Hashable, Tensor, Tensor], None]
 """Gets a change's key, the tensor that it changes, and what it adds to that."""
 
@@ -38,7 +38,7 @@ class Probe:
     """
 
     def __init__(self, models: ModelPair) -> None:
-        self.replay = models.quantized.variant({}, unquantized)
+        self.replay = models.quantized
         self.floats: dict[Node, Arguments] = defaultdict(dict)
         self.changes: dict[Node, dict[Hashable, Arguments]] = defaultdict(dict)
         for pair in models.pairs.values():
@@ -64,37 +64,28 @@ class Probe:
         def only_one(name: str, x: Tensor, quantize: Callable[[], Tensor]) -> Tensor:
             return quantize() if name == on else x.clone()
 
-        replay = self.replay.variant({}, on_activation or only_one)
-
-        def compute(node: Node, values: Values) -> Any:
-            if node not in self.floats:
-                return replay.compute(node, values)
-            return _call(replay, node, values, self.floats[node] | self.changes[node].get(on, {}))
-
-        return replay.finish(replay.start(inputs), compute)
+        arguments = {node: x | self.changes[node].get(on, {}) for node, x in self.floats.items()}
+        return self.replay.overridden(arguments, on_activation or only_one)(inputs)
 
     def toggle(
         self, key: Hashable, inputs: list[Tensor], outputs: list[Tensor], mask: Tensor | None
     ) -> float:
         """One change's error, from a run with it. `outputs` are those without."""
-        noise, weights = 0.0, self._weights(outputs, mask)
-        for output, y, truth, weight in zip(
-            self.replay.outputs.values(), self.run(inputs, key), outputs, weights, strict=True
-        ):
+        noise, changed = 0.0, self.run(inputs, key)
+        for piece in self._pieces(outputs, mask):
+            y, truth = changed[piece.number], outputs[piece.number]
             meter = SQNRMeter()
             if y.shape != truth.shape:  # All of both is noise.
-                meter.noise = energy(y.float().nan_to_num(0, 0, 0)) + energy(
-                    truth.float().nan_to_num(0, 0, 0)
-                )
+                meter.noise = sum(energy(x.float().nan_to_num(0, 0, 0)) for x in (y, truth))
             elif truth.is_floating_point():
-                meter.add(output.counted(y, mask), output.counted(truth, mask))
+                meter.add(piece.of(y), piece.of(truth))
             else:
-                meter.noise = float(output.counted(y != truth, mask).sum())
-            noise += weight * meter.noise
+                meter.noise = float(piece.of(y != truth).sum())
+            noise += piece.weight * meter.noise
         return noise
 
     def signal(self, outputs: list[Tensor], mask: Tensor | None) -> float:
-        return next(filter(None, self._energies(outputs, mask)), 0.0)
+        return next((x.energy for x in self._pieces(outputs, mask) if x.energy), 0.0)
 
     def estimate(
         self,
@@ -114,38 +105,23 @@ class Probe:
                 error = quantize().to(x.dtype).reshape(x.shape) - x
             return dots.tap(x.clone(), {name: error})
 
-        replay = self.replay.variant({}, on_activation)
-
-        def compute(node: Node, values: Values) -> Any:
-            if node.kind == "detach":  # It says how to train the model, not how errors spread.
-                return run_node(node, ChainMap(values, replay.constants), lambda x: x)  # type: ignore[arg-type]
-            if node not in self.floats:
-                return replay.compute(node, values)
-            y = _call(replay, node, values, self.floats[node])
+        def on_call(node: Node, call: Callable[[Arguments], Tensor]) -> Tensor:
+            y = call({})
             with torch.no_grad():
-                changes = self.changes[node].items()
-                errors = {
-                    k: _call(replay, node, values, self.floats[node] | x).sub_(y)
-                    for k, x in changes
-                }
+                errors = {key: call(x).sub_(y) for key, x in self.changes[node].items()}
             return dots.tap(y, errors)
 
+        replay = self.replay.overridden(self.floats, on_activation, on_call, keeps_gradients=True)
         with torch.enable_grad():
-            outputs = replay.finish(replay.start(inputs), compute)
+            outputs = replay(inputs)
             self._backpropagate(outputs, mask, seed, dots)
         return [y.detach() for y in outputs], dots.errors()
 
     def _backpropagate(
         self, outputs: list[Tensor], mask: Tensor | None, seed: int, dots: _Dots
     ) -> None:
-        described = zip(
-            self.replay.outputs.values(), outputs, self._weights(outputs, mask), strict=True
-        )
-        ends = [
-            (output.counted(y, mask), weight)
-            for output, y, weight in described
-            if y.requires_grad and y.numel()
-        ]
+        pieces = ((outputs[piece.number], piece) for piece in self._pieces(outputs, mask))
+        ends = [(piece.of(y), piece.weight) for y, piece in pieces if y.requires_grad and y.numel()]
         generator = torch.Generator().manual_seed(seed)
         for _ in range(PROBES if ends and dots.anchors else 0):
             vectors = []
@@ -166,22 +142,33 @@ class Probe:
                 return
             dots.end_probe()
 
-    def _energies(self, outputs: list[Tensor], mask: Tensor | None) -> list[float]:
-        """Of integers, their number."""
-        kept = [
-            o.counted(y.detach(), mask) if y.numel() else y
-            for o, y in zip(self.replay.outputs.values(), outputs, strict=True)
-        ]
-        return [
-            energy(y.nan_to_num(0, 0, 0)) if y.is_floating_point() else float(y.numel())
-            for y in kept
-        ]
+    def _pieces(self, outputs: list[Tensor], mask: Tensor | None) -> list[_Piece]:
+        """Each output, or part of one, counts as much as the first, however small its values."""
+        pieces = []
+        for number, (output, y) in enumerate(
+            zip(self.replay.outputs.values(), outputs, strict=True)
+        ):
+            for part in parts_of(y) or [None]:  # type: ignore[list-item]
+                of = functools.partial(_counted_part, output, part, mask)
+                kept = of(y.detach())
+                size = energy(kept.nan_to_num(0, 0, 0)) if y.is_floating_point() else kept.numel()
+                pieces.append(_Piece(number, of, size))
+        signal = next((piece.energy for piece in pieces if piece.energy), 0.0)
+        return [x._replace(weight=signal / x.energy) if x.energy else x for x in pieces]
 
-    def _weights(self, outputs: list[Tensor], mask: Tensor | None) -> list[float]:
-        """Each output counts as much as the first, however small its values."""
-        energies = self._energies(outputs, mask)
-        signal = next(filter(None, energies), 0.0)
-        return [signal / size if size else 0.0 for size in energies]
+
+class _Piece(NamedTuple):
+    number: int
+    """Of its output."""
+    of: Callable[[Tensor], Tensor]
+    """The values of such an output that count."""
+    energy: float
+    """Of integers, their number."""
+    weight: float = 0.0
+
+
+def _counted_part(output: Output, part: Tensor | None, mask: Tensor | None, y: Tensor) -> Tensor:
+    return output.counted(y if part is None else y.where(part, 0), mask) if y.numel() else y
 
 
 class _Dots:
@@ -230,15 +217,6 @@ class _Dots:
             key: (self.squares[key] / PROBES or None) if changes else 0.0
             for key, changes in changing
         }
-
-
-def _call(replay: Replay, node: Node, live: Values, arguments: Arguments) -> Any:
-    def op(*args: Any, **kwargs: Any) -> Any:
-        assert node.op is not None
-        named = {key: x for key, x in arguments.items() if isinstance(key, str)}
-        return node.op(*(arguments.get(i, x) for i, x in enumerate(args)), **kwargs | named)
-
-    return run_node(node, ChainMap(live, replay.constants), op)  # type: ignore[arg-type]
 
 
 def key_of(user: Node, used: Node) -> int | str | None:

@@ -57,7 +57,7 @@ def _spread(program: Program, inputs: list[Tensor]) -> float:
         noise = (2 * torch.rand(x.shape, generator=generator) - 1).to(x.device)
         return grid.snap(x + (_DITHER * noise * grid.broadcast(x)[0]).to(x.dtype))
 
-    replay = Replay(program, [])
-    plain, shaken = (x.finish(x.start(inputs)) for x in (replay, replay.variant({}, dithered)))
+    replay = Replay(program)
+    plain, shaken = replay(inputs), replay.overridden(on_activation=dithered)(inputs)
     errors = (rms_error(*pair) for pair in zip(shaken, plain, strict=True))
     return max(filter(math.isfinite, errors), default=0.0)

@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from ..graph import ops
+from ..graph import formats, ops
 from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node, ancestors
 from .arithmetic import arithmetic_site
@@ -31,7 +31,9 @@ def constant_site(used: Node) -> Site | None:
     if site := site_at(node):
         return site
     for earlier in reversed(ancestors([node], lambda source: source.depends is Depends.DATA)):
-        if earlier.kind == "round" or earlier.kind in ops.QUANTIZERS:
+        if earlier.kind in ops.CASTS and (float8 := known_site(earlier)):
+            return Site(node, None, None, float8.note, identity=float8.identity)
+        if formats.rounds(earlier):
             note = "its values are rounded, but do not end up as integers times a scale"
             return Site(node, None, None, note, identity=earlier)
     return None
@@ -64,7 +66,7 @@ def activation_grid(node: Node) -> Grid | None:
 
 
 def _keeps_values(node: Node) -> bool:
-    if node.op is None:
+    if node.op is None or (node.kind in ops.CASTS and known_site(node)):
         return False
     if node.kind in ("add", "sub") and len(node.args) == 2:  # NNCF's FX back end subtracts zeros.
         return isinstance(node.args[0], Node) and not torch.as_tensor(evaluate(node.args[1])).any()

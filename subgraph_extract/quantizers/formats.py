@@ -1,4 +1,4 @@
-"""The table of known quantizer calls: how each computes its grid, and how it stores another."""
+"""For each format of quantizer: how it computes its grid, and how it stores another."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import fake_quant
+from ..graph import fake_quant, ops
+from ..graph.formats import FORMATS, Format, is_float8
 from ..graph.interpreter import evaluate
 from ..graph.node import Node, constants_of
 from ..graph.primitives import after
@@ -19,11 +20,15 @@ DYNAMIC = "its range follows its input, because it is dynamic or its observer is
 
 def known_site(node: Node) -> Site | None:
     """`None` for any other call, and for a quantizer that is switched off."""
-    if node.kind not in FORMATS or node.op is None or not node.args:
+    if node.op is None or not node.args:
+        return None
+    if node.kind in ops.CASTS:
+        return _float8(node)
+    if (read := _READERS.get(FORMATS.get(node.kind, Format.TO_INTEGERS))) is None:
         return None
     if any(source.depends for source in node.inputs if source is not node.args[0]):
         return Site(node, _float_source(node), None, DYNAMIC, identity=node)
-    site = FORMATS[node.kind](node)
+    site = read(node)
     if site is not None and site.identity is None:
         site.identity = identity_of(node, [x for x in node.inputs if x is not node.args[0]])
     return site
@@ -196,22 +201,28 @@ def _dynamic(node: Node) -> Site:
     return Site(node, node.args[0], None, DYNAMIC, identity=node)
 
 
+def _float8(node: Node) -> Site | None:
+    """A cast from float8, of a stored tensor or of one that was just cast to it."""
+    narrow = node.args[0]
+    if not is_float8(getattr(narrow, "dtype", None)) or is_float8(node.dtype):
+        return None
+    source = narrow.args[0] if narrow.kind in ops.CASTS else None
+    note = f"it is in {str(narrow.dtype).removeprefix('torch.')}, whose values are on no even grid"
+    return Site(node, source, None, note, identity=node if node.depends else narrow)
+
+
 def _unknown_format(node: Node) -> Site:
     note = f"it is stored as a {node.kwargs['origin']}, whose values are not integers on a grid"
     return Site(node, None, None, note, identity=node.args[0])
 
 
-FORMATS: dict[str, Callable[[Node], Site | None]] = {
-    "symmetric_quantize": _nncf,
-    "asymmetric_quantize": _nncf,
-    "signed_scale_quantize": _nncf,
-    "fake_quantize_per_tensor_affine": _fake_quantize,
-    "fake_quantize_per_channel_affine": _fake_quantize,
-    "fake_quantize_learnable_per_tensor_affine": _learnable,
-    "fake_quantize_learnable_per_channel_affine": _learnable,
-    "fused_moving_avg_obs_fake_quant": _observing,
-    "dequantize": _dequantize,
-    "dequantize_blocks": _blocks,
-    "dynamic_quantize": _dynamic,
-    "dequantized_copy": _unknown_format,
+_READERS: dict[Format, Callable[[Node], Site | None]] = {
+    Format.NNCF: _nncf,
+    Format.FAKE_QUANTIZE: _fake_quantize,
+    Format.LEARNABLE: _learnable,
+    Format.OBSERVING: _observing,
+    Format.DYNAMIC: _dynamic,
+    Format.FROM_INTEGERS: _dequantize,
+    Format.BLOCKS: _blocks,
+    Format.UNKNOWN: _unknown_format,
 }

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..graph.fake_quant import along
+from ..graph.rounding import steps_of
 from ..released import Versioned
 from ..support.devices import at_least_float32
 
@@ -58,11 +59,12 @@ class Grid(Versioned):
     def snap(self, values: Tensor) -> Tensor:
         """The nearest values on the grid. Gradients pass straight through, inside its range."""
         scale, zero = self.broadcast(values)
-        steps = (values / scale).clamp(self.qmin - zero, self.qmax - zero)
-        if steps.requires_grad:
-            snapped = (steps.detach().round() + (steps - steps.detach())) * scale
-        else:
-            snapped = steps.round_().mul_(scale)
+        low, high = self.qmin - zero, self.qmax - zero
+        steps = steps_of(values.detach(), scale.detach(), low, high)
+        if values.requires_grad or scale.requires_grad:
+            exact = (values.to(scale.dtype) / scale).clamp(low, high)
+            steps = steps + (exact - exact.detach())
+        snapped = steps * scale
         return snapped.to(product_type(self, snapped.dtype)).to(values.dtype)
 
     def broadcast(self, like: Tensor) -> tuple[Tensor, Tensor]:

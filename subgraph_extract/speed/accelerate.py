@@ -22,6 +22,7 @@ from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import as_module, clone, device_of, drop_engine, is_wrapped_by_nncf, set_eval
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import map_tensors, tensors_in
+from ..support.types import Inputs
 from .choose import ranked, try_each
 from .dispatch import OWN_CODE, Dispatcher, set_note
 from .engines import RUNTIMES, Engine, Recipe
@@ -37,7 +38,7 @@ _RUNTIMES = list(RUNTIMES)
 @under(grad_mode(False), keep_rng, no_autocast)
 def accelerate(
     block: nn.Module,
-    example_inputs: Any,
+    example_inputs: Inputs,
     *,
     int8: bool = False,
     compile: bool = False,
@@ -76,7 +77,7 @@ def _candidates(
     return names
 
 
-def _reference(module: nn.Module, example: Any) -> Reference:
+def _reference(module: nn.Module, example: Inputs) -> Reference:
     """A model that would not pickle with its engine gives way to its region, unless its own code
     is needed: for other branches, or as it cannot be read.
     """

@@ -22,6 +22,7 @@ from ..report import Report
 from ..support.inputs import as_arguments
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
+from ..support.types import Inputs
 from .choose import reason_for
 from .engines import Engine, Recipe
 from .reference import engine_inputs, reference_for
@@ -44,7 +45,7 @@ class Dispatcher(Versioned):
     """Those that the module came with. An engine holds what they compute."""
 
     def __init__(
-        self, module: nn.Module, recipes: list[Recipe], example: Any, frozen: bool = False
+        self, module: nn.Module, recipes: list[Recipe], example: Inputs, frozen: bool = False
     ) -> None:
         """It takes over the module's calls. `example` is in one of the forms of example inputs."""
         self.module, self.recipes, self.example, self.frozen = module, recipes, example, frozen

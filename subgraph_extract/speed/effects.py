@@ -17,6 +17,7 @@ from ..support.memory import ignoring
 from ..support.models import clone
 from ..support.tolerances import is_identical
 from ..support.trees import keyed_leaves, map_tensors, named_tensors, tensors_in
+from ..support.types import Inputs
 from .noise import with_noise
 from .watch import held_tensors
 
@@ -24,7 +25,7 @@ _BEYOND_ANY_RANGE = 1000
 """An observer that has seen much data only moves on input that is this much wider."""
 
 
-def find_effects(module: nn.Module, example: Any) -> tuple[Any, str]:
+def find_effects(module: nn.Module, example: Inputs) -> tuple[Any, str]:
     """What the module gives for its example, and why no engine can stand in for it, if none can.
 
     It runs a copy, on the example and on input that is far from it.
@@ -77,7 +78,7 @@ def _are_identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     return len(left) == len(right) and all(map(is_identical, left, right))
 
 
-def _returns_numbers(module: nn.Module, example: Any, result: Any) -> bool:
+def _returns_numbers(module: nn.Module, example: Inputs, result: Any) -> bool:
     if any(isinstance(x, int | float) for _, x in keyed_leaves(result)):
         with ignoring(ExtractionError):  # No engine will be built then.
             return program_of(module, example).tape.returns_numbers

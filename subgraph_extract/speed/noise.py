@@ -46,8 +46,7 @@ def gain_that_fills(program: Program, noise: list[Tensor]) -> float | None:
 
     if first:
         with ignoring(Exception):  # The model may refuse such input.
-            replay = Replay(program, []).variant({}, observe)
-            replay.finish(replay.start(noise))
+            Replay(program).overridden(on_activation=observe)(noise)
     return max(gains, default=None)
 
 

@@ -24,6 +24,7 @@ from ..support.models import clone
 from ..support.state import measuring
 from ..support.tolerances import relative_error, tolerance
 from ..support.trees import map_tensors, tensors_in
+from ..support.types import Inputs
 from .effects import find_effects
 from .noise import gain_that_fills, noise_like, reach_of, with_noise
 from .standalone import Standalone
@@ -45,7 +46,7 @@ class Trial(NamedTuple):
 class Reference:
     """Of a region or a model. `source` is run for the truth, where that is another module."""
 
-    def __init__(self, module: nn.Module, example: Any, source: nn.Module | None = None) -> None:
+    def __init__(self, module: nn.Module, example: Inputs, source: nn.Module | None = None) -> None:
         self.module, self.example = module, example
         self.source = source or clone(module)  # Running a model may change it.
 
@@ -153,7 +154,7 @@ def block_trials(block: Block, inputs: list[Tensor], limit: float) -> list[Trial
     return [Trial([x], functools.partial(excess, block.forward(x))) for x in inputs]
 
 
-def reference_for(module: nn.Module, example: Any) -> Reference:
+def reference_for(module: nn.Module, example: Inputs) -> Reference:
     return (BlockReference if isinstance(module, Block | OnItsGrid) else Reference)(module, example)
 
 

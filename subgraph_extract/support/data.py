@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..errors import ExtractionError
 from .inputs import as_arguments
 from .models import device_of, unwrap
 from .trees import tensors_in
+from .types import Data, Inputs
 
 Transform = Callable[[Any], Any] | None
 
@@ -21,7 +23,7 @@ _LABELLED = (
 )
 
 
-def batches(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
+def batches(model: nn.Module, data: Data, transform: Transform) -> Iterator[Inputs]:
     """Each batch as example inputs for `model`, checked. There is at least one."""
     if hasattr(data, "get_inference_data"):  # An nncf.Dataset.
         data = data.get_inference_data()
@@ -34,18 +36,31 @@ def batches(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
     return _checked(model, data, transform)
 
 
-def tensors_of(batch: Any) -> list[Tensor]:
+def labelled(data: Iterable[Inputs], name: str = "batch") -> Iterator[tuple[str, Inputs]]:
+    """Each batch with what to call it in a message. An empty one is dropped, with a warning."""
+    count = 0
+    for number, batch in enumerate(data):
+        if tensors_of(batch)[0].numel():
+            count += 1
+            yield f"{name} {number}", batch
+        else:
+            warnings.warn(f"{name.capitalize()} {number} is empty, and is left out.", stacklevel=2)
+    if not count:
+        raise ExtractionError("Every batch is empty. Pass at least one sample.")
+
+
+def tensors_of(batch: Inputs) -> list[Tensor]:
     return tensors_in(as_arguments(batch))
 
 
-def inputs_for(model: nn.Module, batch: Any) -> list[Tensor]:
+def inputs_for(model: nn.Module, batch: Inputs) -> list[Tensor]:
     """The batch's tensors on the model's device, in the order of its tape's inputs."""
     if isinstance(batch, Mapping) and isinstance(graph := unwrap(model), fx.GraphModule):
         batch = inspect.signature(graph.forward).bind(**batch).arguments
     return [x.to(device_of(model)) for x in tensors_of(batch)]
 
 
-def _checked(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]:
+def _checked(model: nn.Module, data: Data, transform: Transform) -> Iterator[Any]:
     number = -1
     for number, item in enumerate(data):
         batch = item if transform is None else transform(item)
@@ -64,7 +79,7 @@ def _checked(model: nn.Module, data: Any, transform: Transform) -> Iterator[Any]
         raise ExtractionError("data is empty. Pass at least one batch; a generator is good once.")
 
 
-def _takes(model: nn.Module, batch: Any) -> bool:
+def _takes(model: nn.Module, batch: Inputs) -> bool:
     try:
         inspect.signature(unwrap(model).forward).bind(*batch)
     except TypeError:

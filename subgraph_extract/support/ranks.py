@@ -6,7 +6,7 @@ Every exchange starts with `gather`, so that a rank that has failed can answer w
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +53,12 @@ def gather(value: Any) -> list[Any]:
         if isinstance(other, _Failure):
             raise OtherRankError(other.message)
     return values
+
+
+def common(names: Iterable[str]) -> list[str]:
+    """Those that every rank has, in the first one's order."""
+    first, *others = gather(list(names))
+    return [name for name in first if all(name in other for other in others)]
 
 
 def add_up(*tensors: Tensor) -> None:

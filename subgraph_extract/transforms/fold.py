@@ -21,12 +21,13 @@ from ..support.models import (
     set_eval,
     unwrap,
 )
+from ..support.types import Inputs, Model
 from . import fold_eager, fold_fx
 from .absorb import Unfoldable, check_wiring
 
 
 @on_out_of_memory("the example's batch size")
-def fold_batchnorm(model: Any, example_inputs: Any = None) -> nn.Module:
+def fold_batchnorm(model: Model, example_inputs: Inputs = None) -> nn.Module:
     """A copy of the model, in eval mode, with each foldable batch norm inside its layer.
 
     The copy's `fold_report` has a row for each batch norm. A warning names those that are left.

@@ -20,6 +20,7 @@ from torch import nn
 from ..graph.node import Call, Tape
 from ..matching.layers import Match
 from ..support.models import is_builtin, plain_path, unwrap, wrappers_in
+from ..support.trees import leaves
 
 
 class Code:
@@ -85,6 +86,9 @@ class UnrunCode:
 
     def objection(self, match: Match, pair: tuple[str, str]) -> str | None:
         """`pair` has the paths of the modules that folding would change."""
+        for path in pair:
+            if self._is_open and (shared := self._shared(self.modules[path])):
+                return f"{shared} is held by several modules, and one may use it in another branch"
         norm_calls = list(self.tape.enclosing(match.norm[0]))
         around = [call for call in self.tape.enclosing(match.node) if call in norm_calls]
         joining, outer_is_open = around[0], True
@@ -98,6 +102,26 @@ class UnrunCode:
             if any(self._may_reach(call, path, call is joining, is_open) for path in pair):
                 return f"{place} branches, and may use it or its layer in another way"
         return None
+
+    def _shared(self, module: nn.Module) -> str | None:
+        """The path of the module, or of one around it, if that has more than one parent."""
+        while len(parents := self._parents[module]) == 1:
+            (module,) = parents
+        return repr(min(self.paths[module], default="")) if parents else None
+
+    @functools.cached_property
+    def _parents(self) -> dict[nn.Module, set[nn.Module]]:
+        """A plain list or dict can hold a child too."""
+        found: dict[nn.Module, set[nn.Module]] = defaultdict(set)
+        for parent in self.paths:
+            for child in leaves(list(vars(parent).values())):
+                if isinstance(child, nn.Module) and parent not in child.modules():
+                    found[child].add(parent)
+        return found
+
+    @functools.cached_property
+    def _is_open(self) -> bool:
+        return bool(self.branching) or self._takes_flags(self.tape.calls[""])
 
     def _takes_flags(self, call: Call) -> bool:
         module = self.modules[call.path]

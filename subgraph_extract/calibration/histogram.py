@@ -1,4 +1,4 @@
-"""The step "ranges": chooses the range of each activation's quantizer by its squared error."""
+"""A histogram of an activation, and the range that has the least squared error on it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The step "scales": chooses a weight's scales and zero points, together with its integers."""
+"""Searches for a weight's scales and zero points."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from ..graph.rounding import steps_of
 from ..matching.linear_op import LinearOp
 from ..quantizers.grid import Grid, per_scale, product_type, spread
-from .bounds import Freedom
+from .bounds import StorableWeights
 from .gptq import GPTQSolver
 
 _WIDENINGS = (0.9, 1.05, 1.2, 1.4, 1.7)
@@ -42,10 +43,10 @@ def clipped_grid(grid: Grid, weight: Tensor, importance: Tensor, free_zero: bool
     return dataclasses.replace(best, stored=None)
 
 
-def best_widening(grid: Grid, solver: GPTQSolver, freedom: Freedom) -> tuple[Grid, Tensor]:
+def best_widening(grid: Grid, solver: GPTQSolver, storable: StorableWeights) -> tuple[Grid, Tensor]:
     """Solve at several multiples of each channel's scale at once, and keep each channel's best."""
     grids = [dataclasses.replace(grid, scale=_storable(grid, grid.scale * x)) for x in _WIDENINGS]
-    values = solver.round(freedom.stacked(grids))
+    values = solver.round(storable.stacked(grids))
     choice = solver.cost(values).unflatten(1, (len(grids), -1)).argmin(1, keepdim=True)
     values = values.unflatten(1, (len(grids), -1)).take_along_dim(choice[..., None], 1)[:, 0]
     scale = torch.stack([x.scale for x in grids]).gather(0, choice.view(1, -1))[0]
@@ -84,7 +85,7 @@ def refitted(op: LinearOp, grid: Grid, values: Tensor, solver: GPTQSolver) -> tu
     return _stretched(op, grid, values, gains.clamp(0.5, 2))
 
 
-def unshrunk(op: LinearOp, grid: Grid, values: Tensor, gains: Tensor) -> tuple[Grid, Tensor]:
+def amplified(op: LinearOp, grid: Grid, values: Tensor, gains: Tensor) -> tuple[Grid, Tensor]:
     """The same integers, with each output channel about `gains` times as large."""
     gains = op.spread(gains.nan_to_num(1, 1).clamp(1, 2)).expand(op.weight_shape)
     return _stretched(op, grid, values, per_scale(grid, gains, torch.mean))
@@ -106,13 +107,7 @@ def _clip_ratios(grid: Grid) -> list[float]:
 
 def _rounding_error(grid: Grid, weight: Tensor, importance: Tensor) -> Tensor:
     scale, zero = grid.broadcast(weight)
-    errors = (
-        (weight / scale)
-        .round_()
-        .clamp_(grid.qmin - zero, grid.qmax - zero)
-        .mul_(scale)
-        .sub_(weight)
-    )
+    errors = steps_of(weight, scale, grid.qmin - zero, grid.qmax - zero).mul_(scale).sub_(weight)
     return per_scale(grid, errors.square_().mul_(importance), torch.sum)
 
 
