@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-toolkits test-oldest gpu demo
+.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -25,6 +25,9 @@ test-second-device: .venv/ready
 
 test-random: .venv/ready
 	$(call within,.venv) pytest -q tests/test_random_graphs.py --graphs 10000
+
+test-proofs: .venv/ready
+	$(call within,.venv) pytest -q -s tests/test_random_proofs.py --proofs 200
 
 test-nncf2: .venv-nncf2/ready
 	$(call within,.venv-nncf2) pytest -q tests/nncf2

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from subgraph_extract.cli.quantize import wrappable
-from subgraph_extract.speed.timing import peak_bytes, race
+from subgraph_extract.support.timing import peak_bytes, race
 
 from . import common, models, peers
 

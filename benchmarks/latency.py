@@ -16,8 +16,8 @@ from torch import Tensor, nn
 import subgraph_extract as se
 from subgraph_extract.speed.layers import channels_last
 from subgraph_extract.speed.profile import profile
-from subgraph_extract.speed.timing import race
 from subgraph_extract.support.state import Undo, assign, full_precision, grad_mode, under
+from subgraph_extract.support.timing import race
 
 from . import common, models, peers
 

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import subgraph_extract as se
+from subgraph_extract import runtimes
+
+RUNTIMES = {name: runtimes.named(name).session for name in ("onnxruntime", "openvino")}
 
 
 def nncf_extract(model: nn.Module, x: Tensor) -> dict[str, nn.Module]:
@@ -42,7 +45,6 @@ def in_runtime(
     name: str, blocks: list[se.Block], inputs: list[Tensor]
 ) -> Callable[[], list[Tensor]]:
     """A call that runs all the blocks, on the CPU."""
-    from subgraph_extract.export.runtimes import RUNTIMES
 
     with tempfile.TemporaryDirectory() as folder:
         se.export_onnx(_Side(blocks), tuple(inputs), path := Path(folder, "blocks.onnx"))

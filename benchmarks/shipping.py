@@ -15,13 +15,13 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import UNet, encoder_decoder
-from subgraph_extract.export.runtimes import RUNTIMES
-from subgraph_extract.speed.timing import race
 from subgraph_extract.support.devices import may_saturate
 from subgraph_extract.support.inputs import as_arguments
+from subgraph_extract.support.timing import race
 from subgraph_extract.support.trees import tensors_in
 
 from . import common, models, recipes
+from .peers import RUNTIMES
 
 OTHERS = ["resnet50", "unet", "language"]
 Quantize = Callable[[], nn.Module]

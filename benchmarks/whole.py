@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.export.runtimes import RUNTIMES
 from subgraph_extract.pairing.sqnr import SQNRMeter
-from subgraph_extract.speed.timing import race
+from subgraph_extract.support.timing import race
 
 from . import common, models
+from .peers import RUNTIMES
 
 MAIN_RUNS = ["resnet50:1", "mobilenetv3_small_100:1"]
 RUNS = [*MAIN_RUNS, "resnet50:16", "vit_tiny_patch16_224:1"]

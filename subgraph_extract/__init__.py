@@ -18,11 +18,11 @@ if TYPE_CHECKING:
     from .calibration.calibrate import calibrate
     from .editing.write_back import write_back
     from .export.onnx_file import export_onnx
-    from .export.verify_onnx import verify_onnx
     from .extraction import Graph, extract_layers, extract_model, trace
     from .matching.layers import Layer
     from .matching.quantizers import Quantizer
     from .modules.block import Block
+    from .proof.verify_onnx import verify_onnx
     from .quantizers.grid import Grid
     from .report import Report
     from .speed.accelerate import accelerate
@@ -66,7 +66,7 @@ _HOMES = {
     "analysis.compare": ["compare"],
     "editing.write_back": ["write_back"],
     "export.onnx_file": ["export_onnx"],
-    "export.verify_onnx": ["verify_onnx"],
+    "proof.verify_onnx": ["verify_onnx"],
     "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
     "quantizers.grid": ["Grid"],
     "matching.layers": ["Layer"],

@@ -9,7 +9,7 @@ from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.speed import layers
-from subgraph_extract.speed.timing import Timing, peak_bytes
+from subgraph_extract.support.timing import Timing, peak_bytes
 
 from .cases import CASES
 from .helpers import Small, close, images, nncf_quantized, randomised

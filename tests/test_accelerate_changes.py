@@ -178,7 +178,7 @@ def test_constant_results_are_the_callers_own():
 
 def test_tracers_and_transforms_see_the_models_own_code(monkeypatch):
     favour(monkeypatch, "onnxruntime")
-    monkeypatch.setattr("subgraph_extract.speed.accelerate._RUNTIMES", ["onnxruntime"])
+    monkeypatch.setattr("subgraph_extract.speed.accelerate._runtimes_on", lambda _: ["onnxruntime"])
     model, x, other = Model(), images(), images()
     fast = se.accelerate(model, x, runtimes=True)
     assert fast.backend == "onnxruntime"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.export.runtimes import RUNTIMES
+from subgraph_extract import runtimes
 from subgraph_extract.speed import engines
 from subgraph_extract.speed.integers import IntegerAdd, IntegerLayer
 from subgraph_extract.support.devices import may_saturate
@@ -41,7 +41,7 @@ SOURCES = {
 @pytest.mark.parametrize("backend", ["folded", "kernels", "onnxruntime", "openvino"])
 def test_each_engine_is_right_at_other_shapes_and_pickles(source, backend, monkeypatch):
     favour(monkeypatch, backend)
-    monkeypatch.setattr("subgraph_extract.speed.accelerate._RUNTIMES", [backend])
+    monkeypatch.setattr("subgraph_extract.speed.accelerate._runtimes_on", lambda _: [backend])
     model = SOURCES[source](x := images(4))
     with unchanged(model):
         fast = se.accelerate(model, x, runtimes=backend.startswith("o"))
@@ -152,7 +152,7 @@ def test_a_block_in_a_runtime_follows_torchs_threads_and_leaves_none_spinning(ba
         se.extract_layers(model, x)["res.conv1"], entering, int8=True, runtimes=True
     )
     assert fast.backend == backend, fast.acceleration_report
-    used, kind = [], RUNTIMES[backend.partition(",")[0]]
+    used, kind = [], runtimes.named(backend.partition(",")[0]).session
     monkeypatch.setattr(kind, "run", lambda s, x, run=kind.run: used.append(s) or run(s, x))
     for count in (1, 2):
         torch.set_num_threads(count)

@@ -29,8 +29,10 @@ ORDER = [
     ["editing"],
     ["pairing"],
     ["analysis", "calibration"],
+    ["runtimes"],
     ["export", "transforms"],
-    ["speed"],
+    ["proof", "speed"],
+    ["tuning"],
     ["nncf", "cli"],
     ["__init__", "__main__"],
 ]

@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.export import runtimes, shields
+from subgraph_extract.export import onnx_file
+from subgraph_extract.runtimes.onnxruntime import OnnxRuntime
+from subgraph_extract.runtimes.openvino import OpenVINO
 
 from .helpers import Net, Rounder, close, images, rounded
 
@@ -43,7 +45,7 @@ def transposed(forward):
 
 
 def in_openvino(path, x):
-    return runtimes.OpenVINO(path, full_precision=True).run([x])[0]
+    return OpenVINO(path, full_precision=True).run([x])[0]
 
 
 @pytest.mark.parametrize("name", MOVES)
@@ -68,7 +70,7 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
     ],
 )
 def test_a_file_without_the_shields_is_told_why(make, named, path, monkeypatch):
-    monkeypatch.setattr(shields, "shield_from_openvino", lambda graph: None)
+    monkeypatch.setattr(onnx_file, "_passes_for", lambda runtime: [])
     model, x = make()
     se.export_onnx(model, x, path)
     assert named in se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
@@ -79,14 +81,12 @@ def test_a_file_without_the_shields_is_told_why(make, named, path, monkeypatch):
 def in_bfloat16(monkeypatch):
     """On any processor, a runtime that rounds what it takes and gives unless it is told not to."""
 
-    class Lowering(runtimes.OnnxRuntime):
-        def run(self, inputs):
-            if self.full_precision:
-                return super().run(inputs)
-            outputs = super().run([x.bfloat16().float() for x in inputs])
-            return [y.bfloat16().float() for y in outputs]
+    def lowering(self, inputs, run=OnnxRuntime.run):
+        if self.full_precision or not self.optimized:
+            return run(self, inputs)
+        return [y.bfloat16().float() for y in run(self, [x.bfloat16().float() for x in inputs])]
 
-    monkeypatch.setitem(runtimes.RUNTIMES, "onnxruntime", Lowering)
+    monkeypatch.setattr(OnnxRuntime, "run", lowering)
 
 
 def test_a_lower_precision_is_noted_and_hides_no_fault(in_bfloat16, path):

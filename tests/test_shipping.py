@@ -144,7 +144,7 @@ def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
     model = nn.Sequential(Rounder(0.02, 0, 255), layer, Rounder(0.01, 0, 255), nn.Tanh())
     se.export_onnx(model, x, path)
     assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
-    monkeypatch.setattr("subgraph_extract.export.shields.shield_float_weights", lambda graph: None)
+    monkeypatch.setattr(onnx_file, "_passes_for", lambda runtime: [])
     se.export_onnx(model, x, path)
     assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
 
@@ -374,7 +374,7 @@ def test_signals_are_handled_after_openvino_sessions_end_out_of_order(path):
     se.export_onnx(nn.Linear(2, 2), torch.ones(1, 2), path)
     code = (
         "import signal, sys\n"
-        "from subgraph_extract.export.runtimes import OpenVINO\n"
+        "from subgraph_extract.runtimes.openvino import OpenVINO\n"
         "first, second = OpenVINO(sys.argv[1]), OpenVINO(sys.argv[1])\n"
         "del first, second\n"
         "signal.signal(signal.SIGINT, lambda *_: print('handled'))\n"

@@ -11,7 +11,7 @@ from torchao.quantization import qat
 
 import subgraph_extract as se
 from subgraph_extract.frontends.rewrites import REWRITES
-from subgraph_extract.speed.timing import peak_bytes
+from subgraph_extract.support.timing import peak_bytes
 
 from .helpers import by_torchao, close, compressed, mlp, sqnr, tokens, unchanged, whole
 

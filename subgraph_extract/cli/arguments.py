@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import ExtractionError, suggest
+from ..runtimes import NAMES as RUNTIMES
 from .config import SECTIONS, read_config
 
 MAX_ELEMENTS = 2**26
@@ -274,12 +275,7 @@ def _add_calibration(add: Callable[..., Any]) -> None:
 def _add_export(add: Callable[..., Any]) -> None:
     add("--output", type=Path, metavar="FILE")
     add("--unsigned", action="store_true", help="also for symmetric activations")
-    add(
-        "--runtime",
-        choices=["onnxruntime", "openvino"],
-        default="onnxruntime",
-        help="to prove it in",
-    )
+    add("--runtime", choices=RUNTIMES, help="write the file for it, and prove it there")
     add(
         "--dynamic-axes",
         type=axis,

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
+from .. import runtimes
 from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.sensitivity import sensitivity
@@ -111,13 +112,17 @@ def _sensitivity(job: Job) -> Report:
 
 
 def _export(job: Job) -> Report:
-    from ..export import onnx_file, runtimes
-    from ..export.verify_onnx import verify_onnx
+    from ..export import onnx_file
+    from ..proof.verify_onnx import verify_onnx
 
     options, model = job.options, job.quantized
     outputs.check_free(options.output, options.overwrite)
     outputs.check_free(options.output.with_name(f"{options.output.name}.data"), options.overwrite)
-    runtimes.RUNTIMES[options.runtime].imported()
+    runtime = runtimes.named(options.runtime or "onnxruntime")
+    if runtime.session.device == "cpu":
+        runtime.session.imported()
+    flags = {"int4": options.no_int4, "signed": options.unsigned}
+    types: Any = {key: False for key, is_off in flags.items() if is_off}
     whole = select(program_of(model, job.example), [""], [""])
     inputs, axes = list(whole.inputs), dict(options.dynamic_axes or ())
     onnx_file.export_onnx(
@@ -128,10 +133,10 @@ def _export(job: Job) -> Report:
         input_names=inputs,
         output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
         dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
-        int4=not options.no_int4,
-        signed=not options.unsigned,
+        runtime=options.runtime,
+        **types,
     )
-    return verify_onnx(model, job.example, options.output, runtime=options.runtime)
+    return verify_onnx(model, job.example, options.output, runtime=runtime.name)
 
 
 def _shown(job: Job, title: str) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
-import operator
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,26 +14,40 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
-from torch import Tensor
 
-from ..errors import ExtractionError, check_choice, check_names, quoted, suggest
+from .. import runtimes
+from ..errors import ExtractionError, check_choice, check_names, suggest
 from ..files import PathLike, replacing
-from ..graph.cut import Cut
 from ..graph.node import Depends
 from ..modules.build import BATCHNORM_MODES
+from ..runtimes.common.rewrites import is_signed_quantizer
+from ..runtimes.common.runtime import Pass, Runtime
 from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from ..support.types import Inputs
-from . import fusing, passes, shields
+from . import passes
+from .checks import check_for, warn_of_float8, warn_of_size_tests
 from .program import capture_program, place_of
-from .qdq import WIDENED_TYPES, Converter, converted
+from .qdq import Converter, converted
 from .subject import Subject, subject_of
 
 OPSET = 21  # The first with 4-bit integers and groups.
-_OPSET_FOR_SIGNED = 19  # See `passes.unsign_beside_moves`.
+_OPSET_FOR_SIGNED = 19  # See `runtimes.onnxruntime.unsign_beside_moves`.
 LARGEST_FILE = 2**31 - 2**26
 """Protobuf's limit, less room for the graph."""
+_DEFAULT_RUNTIMES = ("openvino", "onnxruntime")
+"""A file for no runtime in particular gets the shields of both."""
+
+
+class _Default(int):
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+_UNLESS_NAMED: Any = _Default(True)
+"""True, unless a runtime is named. Then that chooses."""
+
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
@@ -48,15 +62,17 @@ def export_onnx(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
-    int4: bool = True,
-    signed: bool = True,
+    int4: bool = _UNLESS_NAMED,
+    signed: bool = _UNLESS_NAMED,
+    runtime: str | None = None,
 ) -> None:
     """Write a block, a region or a whole model. The batch is dynamic where the module allows.
 
     A whole model's batch norms are folded unless `batchnorm` says otherwise. The names and
     `dynamic_axes` are as in `torch.onnx.export`. Without `int4`, narrower weights are stored as
     8-bit integers, for which the runtimes have kernels. Without `signed`, symmetric activations
-    are unsigned too, with a zero point of 128.
+    are unsigned too, with a zero point of 128. A `runtime` chooses both, unless they are given,
+    and the file is checked against it.
     """
     if batchnorm is not None:
         check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
@@ -64,12 +80,26 @@ def export_onnx(
         [] if x is None else check_names(key, x)
         for key, x in (("input_names", input_names), ("output_names", output_names))
     ]
+    target = None if runtime is None else runtimes.named(runtime)
     with replacing(path) as scratch:
         subject = subject_of(module, example_inputs, batchnorm)
-        converter = Converter(least_bits=4 if int4 else 8, signed=signed)
-        save(
-            to_onnx(subject, converter, batchnorm, names[0], names[1], dynamic_axes or {}), scratch
-        )
+        converter = converter_for(target, int4, signed)
+        model = to_onnx(subject, converter, batchnorm, names[0], names[1], dynamic_axes, target)
+        save(model, scratch)
+        warn_of_float8(subject)
+        if target is not None:
+            check_for(target, model, scratch)
+
+
+def converter_for(
+    runtime: Runtime | None, int4: bool = _UNLESS_NAMED, signed: bool = _UNLESS_NAMED
+) -> Converter:
+    if runtime is None:
+        return Converter(4 if int4 else 8, bool(signed))
+    signed = runtime.signed if signed is _UNLESS_NAMED else signed
+    return Converter(
+        4 if int4 else 8, signed, int4 is _UNLESS_NAMED, centred=signed and runtime.signed
+    )
 
 
 def to_onnx(
@@ -79,10 +109,13 @@ def to_onnx(
     input_names: Sequence[str] = (),
     output_names: Sequence[str] = (),
     dynamic_axes: DynamicAxes | None = None,
+    runtime: Runtime | None = None,
 ) -> ir.Model:
     axes = _numbered(dynamic_axes or {}, subject, input_names, output_names)
     stand_in = converted(subject, converter, batchnorm)
-    program = capture_program(subject.module, subject.inputs, stand_in, axes, _as_the_file_takes)
+    program = capture_program(
+        subject.module, subject.inputs, stand_in, axes, lambda x: converter.narrowed(x).clone()
+    )
     older = converter.has_signed_activations and not converter.needs_opset_21
     try:
         with _quietly():
@@ -93,21 +126,22 @@ def to_onnx(
         raise _refusal(error, subject) from error
     assert exported is not None
     graph = exported.model.graph
-    shields.shield_from_openvino(graph)
-    fusing.repeat_quantizers(graph)
-    shields.shield_float_weights(graph)
-    fusing.place_biases(graph)
-    if not older:
-        passes.unsign_beside_moves(graph)
-    doubles = [x.dtype == torch.float64 for x in tensors_in(subject.inputs)]
-    floats = [y.dtype == ir.DataType.FLOAT and any(doubles) for y in graph.outputs]
-    passes.keep_float64_ports(graph, doubles, floats)
+    signed = list(filter(is_signed_quantizer, graph))
+    for edit in _passes_for(runtime):
+        edit(graph)
+    if not all(map(is_signed_quantizer, signed)):
+        warnings.warn(
+            "Some signed activations are unsigned in the file, as onnxruntime cannot load them at "
+            'opset 21. For signed ones, pass runtime="tensorrt", or int4=False.',
+            stacklevel=2,
+        )
+    passes.keep_port_types(graph, *_port_types(subject, converter))
     _name(
         graph, input_names or ["x"] * subject.is_one_layer, output_names, dynamic_axes or {}, axes
     )
     passes.tidy(exported.model, converter.layers)
     if axes and subject.cut is not None:
-        _warn_of_size_tests(subject.cut)
+        warn_of_size_tests(subject.cut)
     return exported.model
 
 
@@ -129,8 +163,19 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
         raise ExtractionError(f"The exporter made a file that is not valid: {error}") from error
 
 
-def _as_the_file_takes(x: Tensor) -> Tensor:
-    return x.to("cpu", torch.float32 if x.dtype in WIDENED_TYPES else x.dtype, copy=True)
+def _passes_for(runtime: Runtime | None) -> list[Pass]:
+    targets = [runtime] if runtime else map(runtimes.named, _DEFAULT_RUNTIMES)
+    return list(dict.fromkeys(edit for target in targets for edit in target.passes))
+
+
+def _port_types(subject: Subject, converter: Converter) -> tuple[list[Any], Any]:
+    """Of the inputs and the outputs, where the file keeps a type that it does not compute in."""
+    kept = {torch.float64: ir.DataType.DOUBLE, torch.float16: ir.DataType.FLOAT16}
+    kept = {dtype: kind for dtype, kind in kept.items() if dtype in converter.widened}
+    inputs = [kept.get(x.dtype) for x in tensors_in(subject.inputs)]
+    if subject.cut is not None:
+        return inputs, [kept.get(node.dtype) for node in subject.cut.outputs]  # type: ignore[arg-type]
+    return inputs, itertools.repeat(next(filter(None, inputs), None))
 
 
 def _numbered(
@@ -193,21 +238,6 @@ def _name(
         y: _labels(name, given[name]) for y in graph.outputs if (name := str(y.name)) in given
     }
     passes.name_axes(graph, named)
-
-
-def _warn_of_size_tests(cut: Cut) -> None:
-    """A test for equality fixes the size, and was refused."""
-    tests = [
-        guard
-        for guard in cut.guards
-        if guard.args[0].op in (operator.lt, operator.le, operator.gt, operator.ge)
-    ]
-    if places := sorted({guard.call or "the model" for guard in tests}):
-        warnings.warn(
-            f"The code of {quoted(places[:3])} compares sizes. At any size, the file does what it "
-            "did for the example.",
-            stacklevel=2,
-        )
 
 
 def _refusal(error: BaseException, subject: Subject) -> ExtractionError:

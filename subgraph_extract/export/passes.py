@@ -6,16 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from ..runtimes.common.editing import add_initializer
+from ..runtimes.common.patterns import LAYER_OPS, array_of
 from .qdq import BITS, LAYER, LAYER_SCOPE
-
-LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
-"""onnxruntime moves quantizers across these by itself."""
-_MOVING_OPS = SEEN_THROUGH | {"Flatten", "Identity", "Expand", "Gather", "Resize", "Split", "Cast"}
 
 
 def tidy(model: ir.Model, layers: list[str]) -> None:
@@ -29,24 +25,6 @@ def tidy(model: ir.Model, layers: list[str]) -> None:
         if name is not None:
             node.name = node.metadata_props[LAYER] = name
     common.NameFixPass()(model)
-
-
-def unsign_beside_moves(graph: ir.Graph) -> None:
-    """From opset 21, onnxruntime cannot load a signed pair beside an operator that moves values."""
-    for node in graph:
-        if node.op_type != "QuantizeLinear" or node.outputs[0].dtype != ir.DataType.INT8:
-            continue
-        pair = [node, *node.successors()]
-        before = [x for x in node.predecessors() for x in (x, *x.predecessors()[:1])]
-        near = [*before, *(user for part in pair[1:] for user in part.successors())]
-        if any(other.op_type in _MOVING_OPS for other in near):
-            zero = array_of(node.inputs[2]).astype(np.int16) + 128
-            shifted = add_initializer(
-                graph, f"{node.outputs[0].name}.zero", zero, ir.DataType.UINT8
-            )
-            node.outputs[0].dtype = ir.DataType.UINT8
-            for part in pair:
-                part.replace_input_with(2, shifted)
 
 
 def name_ports(values: Sequence[ir.Value], names: Sequence[str]) -> None:
@@ -67,22 +45,26 @@ def name_axes(graph: ir.Graph, axes: Mapping[ir.Value, Mapping[int, str]]) -> No
             value.shape = ir.Shape([names.get(getattr(x, "value", None), x) for x in value.shape])
 
 
-def keep_float64_ports(graph: ir.Graph, inputs: list[bool], outputs: list[bool]) -> None:
-    """Where these are true, the file takes or gives float64, although it computes in float32."""
-    for value, is_double in zip(graph.inputs, inputs, strict=False):
-        if is_double:
+def keep_port_types(graph: ir.Graph, inputs: list[Any], outputs: list[Any]) -> None:
+    """Where a type is given, the file takes or gives that, although it computes in float32."""
+    for value, kind in zip(graph.inputs, inputs, strict=False):
+        if kind and value.dtype == ir.DataType.FLOAT:
             cast = ir.node("Cast", [value], {"to": ir.DataType.FLOAT})
             for user, position in list(value.uses()):
                 if user is not cast:
                     user.replace_input_with(position, cast.outputs[0])
             graph.insert_before(graph[0], cast)
-            value.dtype = ir.DataType.DOUBLE
-    for position, (value, is_double) in enumerate(zip(list(graph.outputs), outputs, strict=False)):
-        if is_double:
-            wide = ir.val(value.name, ir.DataType.DOUBLE, value.shape)
+            cast.outputs[0].dtype, cast.outputs[0].shape, value.dtype = (
+                value.dtype,
+                value.shape,
+                kind,
+            )
+    for position, (value, kind) in enumerate(zip(list(graph.outputs), outputs, strict=False)):
+        if kind and value.dtype == ir.DataType.FLOAT:
+            kept = ir.val(value.name, kind, value.shape)
             value.name = f"{value.name}.float32"
-            graph.append(ir.node("Cast", [value], {"to": ir.DataType.DOUBLE}, outputs=[wide]))
-            graph.outputs[position] = wide
+            graph.append(ir.node("Cast", [value], {"to": kind}, outputs=[kept]))
+            graph.outputs[position] = kept
 
 
 def _layer_of(node: ir.Node, layers: list[str]) -> str | None:
@@ -97,7 +79,7 @@ def _store_weights(graph: ir.Graph) -> None:
     """
     narrowed: dict[Any, ir.Value] = {}
     for node in graph:
-        if BITS not in node.metadata_props:
+        if BITS not in node.metadata_props or not node.outputs[0].uses():
             continue
         integers: Any = node.inputs[0]
         kind, name = integers.dtype, node.outputs[0].name
@@ -109,25 +91,3 @@ def _store_weights(graph: ir.Graph) -> None:
         node.replace_input_with(
             2, add_initializer(graph, f"{name}.2", array_of(node.inputs[2]), kind)
         )
-
-
-def insert_on_input(
-    graph: ir.Graph, user: ir.Node, op: str, suffix: str, *operands: Any
-) -> ir.Value:
-    """Lead `user`'s first input through a new node, whose output is named after `user`'s."""
-    x: Any = user.inputs[0]
-    y = ir.val(f"{user.outputs[0].name}{suffix}", x.dtype, x.shape)
-    graph.insert_before(user, ir.node(op, [x, *operands], outputs=[y]))
-    user.replace_input_with(0, y)
-    return y
-
-
-def array_of(value: Any) -> np.ndarray:
-    return ir.convenience.get_const_tensor(value).numpy()  # type: ignore[union-attr]
-
-
-def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.DataType) -> ir.Value:
-    tensor = ir.tensor(np.asarray(values).astype(kind.numpy()), kind)
-    value = ir.val(name, kind, values.shape, const_value=tensor)
-    graph.register_initializer(value)
-    return value

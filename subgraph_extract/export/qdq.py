@@ -26,12 +26,12 @@ from ..quantizers.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..support.models import clone
 from ..support.trees import map_leaves
 from .subject import Subject
-from .weights import Stored, block_weight, storage, stored_weight
+from .weights import Stored, block_weight, centred, storage, stored_weight, without_zero_point
 
 BITS = "subgraph_extract.bits"
 LAYER = "subgraph_extract.layer"
 LAYER_SCOPE = "numbered_layer_"
-WIDENED_TYPES = (torch.bfloat16, torch.float64)
+_ALWAYS_WIDENED = frozenset({torch.bfloat16, torch.float64})
 """The runtimes have few kernels for these, so the file computes in float32."""
 
 
@@ -41,6 +41,11 @@ class Converter:
     """Of the weights' integer type. With `None` they are stored as floats."""
     signed: bool = True
     """Whether symmetric activations keep their sign. All others are unsigned, which runs best."""
+    narrow_only_in_groups: bool = False
+    """Whether other weights take 8 bits, for which the runtimes have kernels."""
+    centred: bool = False
+    """Whether integers are shifted to a zero point of 0, where they then fit a signed type."""
+    widened: frozenset[torch.dtype] = _ALWAYS_WIDENED
     needs_opset_21: bool = False
     has_signed_activations: bool = False
     layers: list[str] = field(default_factory=list)
@@ -49,8 +54,10 @@ class Converter:
     def block(self, block: Block) -> nn.Module:
         """It shares the block's tensors, unless their type has to change."""
         block = copy.deepcopy(block).cpu() if not block.weight.is_cpu else block
-        stored = None if self.least_bits is None else block_weight(block, self.least_bits)
-        if block.weight.dtype in WIDENED_TYPES:
+        stored = (
+            None if self.least_bits is None else block_weight(block, self._bits(block.layer.grid))
+        )
+        if block.weight.dtype in self.widened:
             block = copy.deepcopy(block).float()
         self.layers.append(block.layer.name)
         weight = stored and self._weight(stored, block.weight.dtype)
@@ -58,8 +65,9 @@ class Converter:
 
     def activation(self, grid: Grid, rank: int, after: nn.Module | None = None) -> nn.Module:
         """onnxruntime merges a pair with one that it comes `after`, unless their types differ."""
-        signed = self.signed and is_signed_symmetric(grid)
-        if isinstance(after, _Activation):
+        grid = centred(grid) if self.centred else grid
+        signed = self.signed and (is_signed_symmetric(grid) or (self.centred and grid.qmax < 128))
+        if isinstance(after, _Activation) and not self.centred:
             signed = not after.zero_point.dtype.is_signed
         module = _Activation(on_device(grid, torch.device("cpu")), rank, signed)
         self.needs_opset_21 |= module.zero_point.dtype.itemsize > 1
@@ -91,19 +99,35 @@ class Converter:
                 and node.shape
                 and len(node.shape) > 1
             ):
-                stored = stored_weight(on_device(grid, torch.device("cpu")), None, self.least_bits)
-                rewriter.replace(node, self._weight(stored, _narrowed(node.dtype)), place=place)
+                stored = stored_weight(on_device(grid, torch.device("cpu")), None, self._bits(grid))
+                rewriter.replace(node, self._weight(stored, self.narrowed(node.dtype)), place=place)
             elif node in constants or node.op is None:
-                rewriter.freeze(node, _narrowed(evaluate(node)))
+                rewriter.freeze(node, self.narrowed(evaluate(node)))
             else:
-                _narrow_types(rewriter.copy(node))
+                self._narrow_types(rewriter.copy(node))
         result = rewriter.finish()
         for node in result.inputs:
-            node.dtype = _narrowed(node.dtype)
+            node.dtype = self.narrowed(node.dtype)
         return Region(result).cpu()
 
+    def narrowed(self, value: Any) -> Any:
+        """A tensor or a type as the file has it."""
+        if isinstance(value, Tensor):
+            return value.to("cpu", self.narrowed(value.dtype))
+        return torch.float32 if isinstance(value, torch.dtype) and value in self.widened else value
+
+    def _narrow_types(self, node: Node) -> None:
+        node.args, node.kwargs = map_leaves((node.args, node.kwargs), self.narrowed)
+        if node.kind in ("double", "bfloat16", "half") and node.dtype in self.widened:
+            node.op = Tensor.float
+
+    def _bits(self, grid: Grid | None) -> int:
+        is_grouped = grid is not None and grid.group_size is not None
+        return 8 if self.narrow_only_in_groups and not is_grouped else self.least_bits or 8
+
     def _weight(self, stored: Stored, dtype: torch.dtype) -> _Weight:
-        weight = _Weight(stored, dtype, self.least_bits or 8)
+        stored = stored._replace(grid=centred(stored.grid)) if self.centred else stored
+        weight = _Weight(stored, dtype, self._bits(stored.grid))
         self.needs_opset_21 |= weight.bits not in (8, 32) or stored.grid.group_size is not None
         return weight
 
@@ -135,6 +159,8 @@ class _Weight(_Linear):
     def __init__(self, stored: Stored, dtype: torch.dtype, least_bits: int) -> None:
         grid, gain = stored
         integer_type, self.bits = storage(grid, least_bits)
+        if self.bits == 32:  # ONNX allows no zero point there.
+            grid = without_zero_point(grid)
         super().__init__(grid, integer_type)
         self.dtype, self.groups = dtype, None
         self.register_buffer("integers", grid.integers().to(integer_type).contiguous())
@@ -158,7 +184,9 @@ class _Activation(_Linear):
     def __init__(self, grid: Grid, rank: int, signed: bool) -> None:
         (dtype, bits), shift = storage(grid, 8), 0
         if bits == 8 and dtype.is_signed != signed:
-            dtype, shift = (torch.uint8, 128) if dtype.is_signed else (torch.int8, -128)
+            dtype, shift = (
+                (torch.uint8, 128) if dtype.is_signed else (torch.int8, -128 * (grid.qmax > 127))
+            )
         super().__init__(grid, dtype, shift)
         # QuantizeLinear saturates at the ends of its type only.
         narrow = grid.qmax - grid.qmin < 2**bits - 1
@@ -217,22 +245,20 @@ def _refuse_branches(cut: Cut) -> None:
             )
 
 
-def _narrowed(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to("cpu", _narrowed(value.dtype))
-    return torch.float32 if isinstance(value, torch.dtype) and value in WIDENED_TYPES else value
-
-
-def _narrow_types(node: Node) -> None:
-    node.args, node.kwargs = map_leaves((node.args, node.kwargs), _narrowed)
-    if node.kind in ("double", "bfloat16"):
-        node.op = Tensor.float
-
-
 def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> nn.Module:
+    if subject.cut is not None and _needs_float32(subject):
+        converter.widened |= {torch.float16}
     if subject.cut is not None:
         return converter.region(subject.cut)
     return _converted(clone(subject.module).cpu(), converter, batchnorm)
+
+
+def _needs_float32(subject: Subject) -> bool:
+    """The runtimes fuse no quantizer across a cast, and ONNX's batch norm mixes no types."""
+    assert subject.cut is not None
+    norms = (node for node in subject.cut.nodes if node.kind == "batch_norm")
+    is_mixed = any(len({x.dtype for x in node.inputs}) > 1 for node in norms)
+    return is_mixed or subject.cut.rounds()
 
 
 def _converted(module: nn.Module, converter: Converter, batchnorm: str | None) -> nn.Module:

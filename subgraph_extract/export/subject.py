@@ -37,8 +37,8 @@ class Subject:
     cut: Cut | None = None
     """For a model or a region."""
     is_one_layer: bool = False
-    cache: dict[str, Any] = field(default_factory=dict)
-    """For what is made from it more than once."""
+    float8: list[str] = field(default_factory=list)
+    """The quantizers that are in that type."""
 
 
 def subject_of(
@@ -62,9 +62,10 @@ def subject_of(
     program = _without_branches(model, example_inputs, inputs)
     whole = select(program, [""], [""])
     cut = with_every_block(program, whole.cuts()[0], batchnorm or "folded")
-    return Subject(
-        Region(cut), inputs, cut.input_names, cut.output_names, cut, bool(whole.single_layer())
-    )
+    notes = {name: match.sites[0].note for name, match in program.quantizers.items()}
+    float8 = [name for name, note in notes.items() if "float8" in note.lower()]
+    facts: Any = cut, bool(whole.single_layer()), float8
+    return Subject(Region(cut), inputs, cut.input_names, cut.output_names, *facts)
 
 
 def _without_branches(model: Model, example_inputs: Inputs, inputs: tuple[Tensor, ...]) -> Program:

@@ -89,3 +89,23 @@ def _with_room_for_bias(grid: Grid, block: Block) -> Grid:
     return dataclasses.replace(
         wider, stored=(steps_of(weight, scale, grid.qmin - zero, grid.qmax - zero) + zero).int()
     )
+
+
+def without_zero_point(grid: Grid) -> Grid:
+    """The same values. With several zero points, its range is that of them all."""
+    low, high = grid.qmin - int(grid.zero_point.max()), grid.qmax - int(grid.zero_point.min())
+    stored = grid.stored
+    if stored is not None:
+        stored = grid.integers() - grid.broadcast(stored)[1].int()
+    zero = torch.zeros_like(grid.zero_point)
+    return dataclasses.replace(grid, zero_point=zero, qmin=low, qmax=high, stored=stored)
+
+
+def centred(grid: Grid) -> Grid:
+    """Without a zero point and in a signed type, if that takes no more bits."""
+    moved, half = without_zero_point(grid), 2 ** (3 if grid.bits <= 4 and grid.group_size else 7)
+    if moved.stored is not None:  # Only the integers that it has need to fit.
+        moved = dataclasses.replace(
+            moved, qmin=min(int(moved.stored.min()), -1), qmax=max(int(moved.stored.max()), 0)
+        )
+    return moved if -half <= moved.qmin and moved.qmax < half else grid

@@ -12,7 +12,7 @@ from ..graph.cut import Cut
 from ..graph.interpreter import evaluate
 from ..graph.node import Depends, Node
 from ..matching import chain
-from ..matching.layers import Match
+from ..matching.layers import Layer, Match
 from ..matching.linear_op import LinearOp
 from .affine import Affine, FrozenBatchNorm
 from .block import Block, folded
@@ -40,9 +40,12 @@ def build_block(match: Match, batchnorm: str, consume: bool = False, padded: boo
     return (folded(block) if batchnorm == "folded" else block).eval()
 
 
-def bare_block(match: Match, batchnorm: str) -> Block:
+def bare_block(match: Match, batchnorm: str, layer: Layer | None = None) -> Block:
     """For a region, which keeps the layer's padding and guards as nodes of its own."""
-    return build_block(dataclasses.replace(match, pads=[]), batchnorm, padded=False)
+    bare = dataclasses.replace(match, pads=[])
+    if layer is not None:  # It is known already, and its grid takes time to confirm.
+        vars(bare)["layer"] = layer
+    return build_block(bare, batchnorm, padded=False)
 
 
 def build_region(cuts: list[Cut], matches: Collection[Match], batchnorm: str) -> Region:

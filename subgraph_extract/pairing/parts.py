@@ -24,6 +24,12 @@ def parts_of(y: Tensor) -> list[Tensor]:
     return []
 
 
+def split_parts(actual: Tensor, expected: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each part of both, with zeros for the rest."""
+    masks = parts_of(expected) if actual.shape == expected.shape else []
+    return [(actual.where(x, 0), expected.where(x, 0)) for x in masks] or [(actual, expected)]
+
+
 def _along(y: Tensor, axis: int) -> list[Tensor]:
     sizes = y.detach().abs().nan_to_num_(0, 0)
     peaks = sizes.amax([other for other in range(y.dim()) if other != axis]).float()

@@ -105,7 +105,7 @@ class Probe:
                 error = quantize().to(x.dtype).reshape(x.shape) - x
             return dots.tap(x.clone(), {name: error})
 
-        def on_call(node: Node, call: Callable[[Arguments], Tensor]) -> Tensor:
+        def on_call(node: Node, call: Callable[[Arguments], Tensor], _: Any) -> Tensor:
             y = call({})
             with torch.no_grad():
                 errors = {key: call(x).sub_(y) for key, x in self.changes[node].items()}

@@ -23,8 +23,8 @@ Arguments = dict[int | str, Any]
 """Values for some of a call's constant arguments, by position or name."""
 OnActivation = Callable[[str, Tensor, Callable[[], Tensor]], Tensor]
 """From a quantizer's name, its input and a way to run it, the tensor that goes on."""
-OnCall = Callable[[Node, Callable[[Arguments], Any]], Any]
-"""From a node and a way to run it with still other arguments, the value that goes on."""
+OnCall = Callable[[Node, Callable[[Arguments], Any], Values], Any]
+"""From a node, a way to run it with further arguments, and the run's values: what goes on."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Replay:
     """Many batches can wait at one of `layers`, each with a cursor of its own."""
 
     def __init__(self, program: Program, layers: Iterable[Node] = ()) -> None:
-        self.tape = tape = program.tape
+        self.program, self.tape = program, (tape := program.tape)
         if not tape.audited:
             raise AssertionError("Only an audited tape may be replayed.")
         self.outputs, self.overrides = outputs_of(tape), Overrides()
@@ -78,9 +78,13 @@ class Replay:
         pairs = zip(self.tape.inputs, inputs, strict=True)
         return Cursor({node.index: x.detach().clone() for node, x in pairs})
 
+    def run_to(self, cursor: Cursor, index: int) -> Any:
+        """Up to the node that has this index. Returns the last value computed."""
+        return self.interpreter.run(cursor, self._compute, index)
+
     def input(self, cursor: Cursor, layer: Node) -> Tensor | None:
         """Run up to a layer, and return what it is about to get. `None` if it is not next."""
-        self.interpreter.run(cursor, self._compute, layer.index)
+        self.run_to(cursor, layer.index)
         if not self.interpreter.is_next(layer, cursor):
             return None
         return ChainMap(cursor.values, self.constants)[layer.args[0].index]
@@ -89,7 +93,7 @@ class Replay:
         """Run a layer, and return its result before any batch norm."""
         if self.input(cursor, layer) is None:
             return None
-        return self.interpreter.run(cursor, self._compute, layer.index + 1)
+        return self.run_to(cursor, layer.index + 1)
 
     def peek(self, cursor: Cursor, layer: Node) -> Tensor:
         """The result of the layer that is next. It is kept for when the run goes on."""
@@ -114,12 +118,12 @@ class Replay:
         if node.index in live:
             return live[node.index]
         values: Any = ChainMap(live, self.constants)
-        overrides = self.overrides
+        node, overrides = self.tape.nodes[node.index], self.overrides  # See `_holding_source`.
         if node.op is None:
             return node.value.clone()
         if node in overrides.arguments:
             call = functools.partial(_call, node, values, overrides.arguments[node])
-            return overrides.on_call(node, call) if overrides.on_call else call({})
+            return overrides.on_call(node, call, values) if overrides.on_call else call({})
         if overrides.on_activation is not None and node.index in self._sites:
             name, source = self._sites[node.index]
             quantize = functools.partial(run_node, node, values)

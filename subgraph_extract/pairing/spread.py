@@ -6,6 +6,7 @@ and later quantizers spread that. How far depends on the model, so it is measure
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..matching.program import Program
+from ..quantizers.site import Site
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
+from .parts import split_parts
 from .replay import Replay
 
 _DITHER = 0.02
@@ -23,29 +26,51 @@ _FLOAT_DEPTH = 10
 
 
 class Allowance:
-    """What a model's outputs may differ by, on given inputs."""
+    """What a model's outputs may differ by, on given inputs. Each part of one counts alone."""
 
     def __init__(self, program: Program, inputs: list[Tensor]) -> None:
-        quantizers = [match.quantizer for match in program.quantizers.values()]
+        quantizers = program.quantizers.values()
         self.rounds = any(quantizer.role == "activation" for quantizer in quantizers)
-        self.limit = TIES_TOLERANCE if self.rounds else 0.0
+        self.least = TIES_TOLERANCE if self.rounds else 0.0
         """On the root mean square of the difference, over that of the output."""
-        if any(q.grid and q.grid.eps > 1e-4 for q in quantizers):  # It rounds weights to 16 bits.
-            self.limit = max(self.limit, 5e-3)
-        if self.rounds:
-            self.limit = max(self.limit, 2 * _spread(program, inputs))
+        if any(_is_in_16_bits(match.sites[0]) for match in quantizers):
+            self.least = max(self.least, 5e-3)
+        self._spread = functools.cache(functools.partial(_spread, program, inputs))
+
+    def widen(self, limit: float, even_floats: bool = False) -> None:
+        if (self.rounds or even_floats) and math.isfinite(limit):
+            self.least = max(self.least, limit)
+
+    def is_met_at_once(self, actual: list[Tensor], expected: list[Tensor]) -> bool:
+        """Without measuring how far ties spread in this model."""
+        return distance(actual, expected, beyond_float_errors=True) <= self.least
 
     def excess(self, actual: list[Tensor], expected: list[Tensor]) -> float | None:
-        """The error of the worst output that is beyond the allowance, if there is one."""
-        if len(actual) != len(expected):
-            return math.inf
-        errors = []
-        for y, truth in zip(actual, expected, strict=True):
-            y = y.to(truth.device)
-            exact = min(_FLOAT_DEPTH * tolerance(truth.dtype), max(tolerance(truth.dtype), 1e-3))
-            if relative_error(y, truth) > exact and (error := rms_error(y, truth)) > self.limit:
-                errors.append(error)
-        return max(errors, default=None)
+        """The error of the worst output, if it is beyond the allowance."""
+        error = distance(actual, expected, beyond_float_errors=True)
+        if error > self.least and self.rounds:
+            self.widen(2 * self._spread())
+        return error if error > self.least else None
+
+
+def distance(
+    actual: list[Tensor], expected: list[Tensor], beyond_float_errors: bool = False
+) -> float:
+    """The root mean square of the difference, over that of the truth, in the worst part."""
+    if len(actual) != len(expected):
+        return math.inf
+    errors = [0.0]
+    for y, truth in zip(actual, expected, strict=True):
+        exact = min(_FLOAT_DEPTH * tolerance(truth.dtype), max(tolerance(truth.dtype), 1e-3))
+        for pair in split_parts(y.to(truth.device), truth):
+            if not beyond_float_errors or relative_error(*pair) > exact:
+                errors.append(rms_error(*pair))
+    return max(errors)
+
+
+def _is_in_16_bits(site: Site) -> bool:
+    """Such a toolkit rounds each value again when it multiplies by the scale."""
+    return site.parameters is not None and site.node.dtype in (torch.float16, torch.bfloat16)
 
 
 def _spread(program: Program, inputs: list[Tensor]) -> float:
@@ -59,5 +84,5 @@ def _spread(program: Program, inputs: list[Tensor]) -> float:
 
     replay = Replay(program)
     plain, shaken = replay(inputs), replay.overridden(on_activation=dithered)(inputs)
-    errors = (rms_error(*pair) for pair in zip(shaken, plain, strict=True))
+    errors = (distance([x], [y]) for x, y in zip(shaken, plain, strict=True))
     return max(filter(math.isfinite, errors), default=0.0)

@@ -17,6 +17,8 @@ from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.region import Region
 from ..report import Report
+from ..runtimes import NAMES as RUNTIME_NAMES
+from ..runtimes import named
 from ..support.inputs import as_arguments
 from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import as_module, clone, device_of, drop_engine, is_wrapped_by_nncf, set_eval
@@ -25,13 +27,11 @@ from ..support.trees import map_tensors, tensors_in
 from ..support.types import Inputs
 from .choose import ranked, try_each
 from .dispatch import OWN_CODE, Dispatcher, set_note
-from .engines import RUNTIMES, Engine, Recipe
+from .engines import Engine, Recipe
 from .layers import float_kernels
 from .reference import Reference, reference_for
 from .standalone import Standalone
 from .watch import ModuleWatch
-
-_RUNTIMES = list(RUNTIMES)
 
 
 @on_out_of_memory("the example's batch size")
@@ -58,10 +58,15 @@ def accelerate(
     args, kwargs = as_arguments(example_inputs)
     device = device_of(module) or tensors_in((args, kwargs))[0].device
     args, kwargs = map_tensors((args, kwargs), lambda x: x.detach().to(device, copy=True))
-    others = _RUNTIMES * (runtimes and device.type == "cpu")
+    others = _runtimes_on(device) if runtimes else []
     names = _candidates(module, tensors_in((args, kwargs))[0], int8, compile, others)
     with warnings.catch_warnings(action="ignore"):
         return _race(_reference(module, kwargs or args), names, device, frozen)
+
+
+def _runtimes_on(device: torch.device) -> list[str]:
+    """Inputs reach a runtime by way of the host, so only those of the CPU compete."""
+    return [name for name in RUNTIME_NAMES if named(name).session.device == device.type == "cpu"]
 
 
 def _candidates(
@@ -104,7 +109,7 @@ def _race(reference: Reference, names: list[str], device: torch.device, frozen: 
         _works(reference, engines, frozen),
         device,
         patience=0.5 if isinstance(module, Block) else 3.0,
-        settle=any(recipe.way in RUNTIMES for recipe in recipes.values()),
+        settle=any(recipe.way in RUNTIME_NAMES for recipe in recipes.values()),
     )
     for name, taken in seconds.items():
         report[name]["ms"] = taken * 1e3

@@ -12,11 +12,11 @@ from torch import Tensor
 from ..errors import first_line
 from ..modules.block import Block
 from ..support.memory import raise_if_out_of_memory
+from ..support.timing import race
 from ..support.tolerances import relative_error
 from .integers import IntegerLayer
 from .layers import KERNELS, float_kernels
 from .reference import INT8_TOLERANCE, BlockReference, Mismatch
-from .timing import race
 
 _MARGIN = 0.95  # A candidate must beat the first by more than the clock's noise.
 

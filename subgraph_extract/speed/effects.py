@@ -12,13 +12,13 @@ from ..errors import ExtractionError
 from ..extraction import program_of
 from ..frontends.subclasses import plain_parts
 from ..frontends.untraced import perturb
+from ..pairing.noise import with_noise
 from ..support.inputs import Arguments, as_arguments, form_of
 from ..support.memory import ignoring
 from ..support.models import clone
 from ..support.tolerances import is_identical
 from ..support.trees import keyed_leaves, map_tensors, named_tensors, tensors_in
 from ..support.types import Inputs
-from .noise import with_noise
 from .watch import held_tensors
 
 _BEYOND_ANY_RANGE = 1000

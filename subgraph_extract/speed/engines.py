@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import runtimes
 from ..errors import ExtractionError, GuardError
 from ..graph.node import Depends
 from ..modules.region import Region
@@ -18,8 +19,6 @@ from .cuda_graph import CudaGraphs
 from .in_runtime import InRuntime
 from .layers import KERNELS
 from .reference import BlockReference, Reference
-
-RUNTIMES = ("onnxruntime", "openvino")
 
 
 @dataclass
@@ -67,7 +66,7 @@ class Engine:
 
 def _build(recipe: Recipe, reference: Reference, note: Callable[[str], None]) -> Callable[..., Any]:
     way, subject = recipe.way, reference.subject
-    if way in RUNTIMES:
+    if way in runtimes.NAMES:
         return InRuntime(way, subject)
     module: nn.Module
     if isinstance(reference, BlockReference):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import runtimes
 from ..errors import GuardError
 from ..export.subject import Subject
 from ..modules.snap import Snap
@@ -21,13 +22,10 @@ class InRuntime:
     """It follows `torch.set_num_threads`."""
 
     def __init__(self, name: str, subject: Subject) -> None:
-        from ..export import runtimes
-
-        self._kind = runtimes.RUNTIMES[name]
+        runtime = runtimes.named(name)
+        self._kind = runtime.session
         self._kind.imported()
-        if "onnx" not in subject.cache:
-            subject.cache["onnx"] = _export(subject)
-        self._folder, self._sizes = subject.cache["onnx"]
+        self._folder, self._sizes = _export(subject, runtime)
         results = tensors_in(subject.module(*map(Tensor.clone, subject.inputs)))
         self._types = [y.dtype for y in results]
         self._session = functools.lru_cache(maxsize=2)(
@@ -49,15 +47,18 @@ class InRuntime:
         return session
 
 
-def _export(subject: Subject) -> tuple[Any, list[list[int | None]]]:
+def _export(subject: Subject, runtime: Any) -> tuple[Any, list[list[int | None]]]:
     """The file's folder, and the sizes that it fixes for each input."""
     from ..export import onnx_file, qdq
 
     # Integer weights only pay where integer kernels can run.
     snaps = any(isinstance(part, Snap) for part in subject.module.modules())
     integers = snaps or (subject.cut and subject.cut.rounds())
-    converter = qdq.Converter(8 if integers else None, signed=False)
-    model, folder = onnx_file.to_onnx(subject, converter, "folded"), tempfile.TemporaryDirectory()
+    converter = qdq.Converter(8 if integers else None, runtime.signed)
+    model, folder = (
+        onnx_file.to_onnx(subject, converter, "folded", runtime=runtime),
+        tempfile.TemporaryDirectory(),
+    )
     onnx_file.save(model, Path(folder.name, "model.onnx"))
     shapes = (x.shape or () for x in model.graph.inputs)
     return folder, [[n if isinstance(n, int) else None for n in shape] for shape in shapes]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..modules.block import Block
-from .timing import peak_bytes, race
+from ..support.timing import peak_bytes, race
 
 
 def profile(block: Block, x: Tensor, rounds: int = 7) -> dict[str, Any]:

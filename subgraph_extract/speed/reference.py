@@ -15,6 +15,8 @@ from ..modules.block import Block
 from ..modules.region import Region, bound_inputs
 from ..modules.snap import OnItsGrid
 from ..modules.whole import program_of_region
+from ..pairing.noise import gain_that_fills, noise_like, reach_of, with_noise
+from ..pairing.replay import Replay
 from ..pairing.spread import Allowance
 from ..quantizers.grid import SAFE_PEAK, peak_integer
 from ..support.devices import may_saturate
@@ -26,7 +28,6 @@ from ..support.tolerances import relative_error, tolerance
 from ..support.trees import map_tensors, tensors_in
 from ..support.types import Inputs
 from .effects import find_effects
-from .noise import gain_that_fills, noise_like, reach_of, with_noise
 from .standalone import Standalone
 
 INT8_TOLERANCE = 1e-3
@@ -103,7 +104,7 @@ class Reference:
     def _noise(self, example: Arguments) -> Iterator[Arguments]:
         yield with_noise(example, 0.5)
         inputs = engine_inputs(self.module, *noise_like(example))
-        if gain := gain_that_fills(self._program, inputs):
+        if gain := gain_that_fills(Replay(self._program), inputs):
             yield noise_like(example, gain)
 
     def _trial(self, arguments: Arguments) -> Trial:

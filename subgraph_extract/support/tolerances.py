@@ -18,8 +18,7 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest difference, over the largest expected magnitude."""
     if actual.shape != expected.shape:
         return math.inf
-    finite = expected.isfinite()
-    if not finite.all():
+    if not expected.sum().isfinite() and not (finite := expected.isfinite()).all():
         alike = (actual == expected) | (actual.isnan() & expected.isnan())
         return (
             relative_error(actual[finite], expected[finite]) if alike[~finite].all() else math.inf

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..support.trees import leaves
+from .trees import leaves
 
 Work = Callable[[], Any]
 _LEAST_SECONDS = 1e-3

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .passes import SEEN_THROUGH, array_of
+LAYER_OPS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+SEEN_THROUGH = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
+"""onnxruntime moves quantizers across these by itself."""
 
 KEEP_GRID = SEEN_THROUGH | {"Concat", "Split", "Flatten", "Pad", "Resize", "Relu", "DepthToSpace"}
 SHIELDED = ".shielded"
@@ -24,7 +26,7 @@ def dequantizer_of(value: Any, across: Collection[str]) -> ir.Node | None:
     """The node whose one scale and zero point hold for all of a value."""
     node = value.producer()
     if op_of(value) == "DequantizeLinear":
-        return None if array_of(node.inputs[1]).ndim else node
+        return node if is_constant(node.inputs[1]) and array_of(node.inputs[1]).size == 1 else None
     op = SHIELDED if str(value.name).endswith(SHIELDED) else op_of(value)
     if op not in across or _makes_values(node):
         return None
@@ -40,7 +42,7 @@ def _makes_values(node: ir.Node) -> bool:
 
 
 def grid_of(node: ir.Node) -> tuple[float, int, np.dtype[Any]]:
-    scale, zero = map(array_of, node.inputs[1:])
+    scale, zero = (array_of(x).reshape(()) for x in node.inputs[1:])
     return float(scale), int(zero), zero.dtype
 
 
@@ -56,5 +58,32 @@ def is_zero(value: Any) -> bool:
     return value is None or (is_constant(value) and not array_of(value).any())
 
 
-def is_constant(value: ir.Value) -> bool:
-    return ir.convenience.get_const_tensor(value) is not None
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
+
+
+def array_of(value: Any) -> np.ndarray:
+    return ir.convenience.get_const_tensor(value).numpy()  # type: ignore[union-attr]
+
+
+def constants_in(graph: ir.Graph) -> set[Any]:
+    """The values that no input changes, and `None` for an input that is left out."""
+    found: set[Any] = {None, *graph.initializers.values()}
+    for node in graph:
+        if found.issuperset(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def why_not_bytes(layer: ir.Node) -> str:
+    """Integer kernels multiply 8-bit inputs by 8-bit weights that have a scale for each output."""
+    weight: Any = layer.inputs[1].producer()  # type: ignore[union-attr]
+    if weight.op_type != "DequantizeLinear":
+        return "its weight is multiplied by a gain after it is dequantized"
+    if weight.attributes.get_int("block_size", 0):
+        return "its weight has scales in groups"
+    if (bits := weight.inputs[0].dtype.bitwidth) != 8:
+        return f"its weight is stored in {bits} bits"
+    entering: Any = dequantizer_of(layer.inputs[0], KEEP_GRID)
+    kind = entering and entering.inputs[-1].dtype
+    return "its input has 16 bits" if kind and kind.bitwidth == 16 else ""

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .passes import SEEN_THROUGH, add_initializer, array_of, insert_on_input
-from .patterns import KEEP_GRID, SHIELDED, dequantizer_of, is_constant, op_of
+from .editing import add_initializer, insert_on_input
+from .patterns import (
+    KEEP_GRID,
+    SEEN_THROUGH,
+    SHIELDED,
+    array_of,
+    constants_in,
+    dequantizer_of,
+    is_constant,
+    op_of,
+)
 
 _POOLS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax"}
 _KEEP_TYPE = KEEP_GRID | _POOLS | {"Gather", "Expand"}
@@ -18,21 +27,62 @@ _FOLDED = {"Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"}
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
-def shield_float_weights(graph: ir.Graph) -> None:
+def shield_float_weights(graph: ir.Graph) -> bool:
     """onnxruntime would quantize a float weight between quantizers. Copying the input stops it."""
-    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]:
-        x, weight = layer.inputs[:2]
-        if weight is not None and is_constant(weight) and dequantizer_of(x, SEEN_THROUGH):
-            insert_on_input(graph, layer, "Sum", ".input")
+    layers = [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]
+    layers = [
+        x for x in layers if is_constant(x.inputs[1]) and dequantizer_of(x.inputs[0], SEEN_THROUGH)
+    ]
+    for layer in layers:
+        insert_on_input(graph, layer, "Sum", ".input")
+    return bool(layers)
 
 
-def shield_from_openvino(graph: ir.Graph) -> None:
-    """With a `Max` of minus infinity, because it sees through any plainer copy."""
-    for user in dict.fromkeys([*signed_moves(graph), *pointwise_transposes(graph)]):
+def shield_signed_moves(graph: ir.Graph) -> bool:
+    return _copy_inputs(graph, signed_moves(graph))
+
+
+def shield_pointwise_transposes(graph: ir.Graph) -> bool:
+    return _copy_inputs(graph, pointwise_transposes(graph))
+
+
+def shield_products(graph: ir.Graph) -> bool:
+    """Keeps the products of two activations in float."""
+    constants = constants_in(graph)
+    products = (x for x in graph if x.op_type == "MatMul" and constants.isdisjoint(x.inputs))
+    return _copy_inputs(graph, products)
+
+
+def shield_wide_quantizers(graph: ir.Graph) -> bool:
+    """OpenVINO drops a 16-bit pair, and its clipping with it. So that is also said apart."""
+    wide = [
+        node
+        for node in graph
+        if node.op_type == "QuantizeLinear" and all(map(is_constant, node.inputs[1:]))
+        if node.inputs[2:] and array_of(node.inputs[2]).itemsize == 2
+    ]
+    for node in wide:
+        x: Any = node.inputs[0]
+        scale, zero = map(array_of, node.inputs[1:])
+        if scale.ndim:
+            trailing = len(x.shape) - 1 - node.attributes.get_int("axis", 1) % len(x.shape)
+            scale, zero = (t.reshape(-1, *[1] * trailing) for t in (scale, zero))
+        for op, end in (("Max", np.iinfo(zero.dtype).min), ("Min", np.iinfo(zero.dtype).max)):
+            bound, name = np.asarray((end - zero.astype(int)) * scale), node.outputs[0].name
+            stored = add_initializer(graph, f"{name}.{op}.bound", bound, x.dtype)
+            insert_on_input(graph, node, op, f".{op}", stored)
+    return bool(wide)
+
+
+def _copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
+    """With a `Max` of minus infinity, because OpenVINO sees through any plainer copy."""
+    listed = list(dict.fromkeys(users))
+    for user in listed:
         x: Any = user.inputs[0]
-        name = user.outputs[0].name
-        floor = add_initializer(graph, f"{name}.floor", np.array(-np.inf), x.dtype)
-        insert_on_input(graph, user, "Max", SHIELDED, floor)
+        name = f"{user.outputs[0].name}.floor{len(graph)}"
+        floor = add_initializer(graph, name, np.array(-np.inf), x.dtype or ir.DataType.FLOAT)
+        insert_on_input(graph, user, "Max", f".{len(graph)}{SHIELDED}", floor)
+    return bool(listed)
 
 
 def signed_moves(graph: ir.Graph) -> Iterator[ir.Node]:

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .passes import SEEN_THROUGH, add_initializer, array_of, insert_on_input
+from .editing import add_initializer, insert_on_input
 from .patterns import (
     KEEP_GRID,
+    SEEN_THROUGH,
     SHIELDED,
+    array_of,
     dequantizer_of,
     grid_of,
     is_constant,
@@ -25,21 +27,20 @@ from .patterns import (
 
 REPEATED = ".repeated"
 """Ends the name of a repeated quantizer's integers."""
-UNBIASED = ".unbiased"
-"""Ends the name of a layer's output whose bias the next node adds."""
 
 
-def repeat_quantizers(graph: ir.Graph) -> None:
+def repeat_quantizers(graph: ir.Graph) -> bool:
     """Beside a layer that a concatenation, a ReLU or the like parts from its quantizer.
 
     Rounding keeps the order of values, and does nothing the second time.
     """
+    before = len(graph)
     for layer in [node for node in graph if node.op_type in ("Conv", "Gemm")]:
         x, weight = layer.inputs[:2]
         entering = dequantizer_of(x, KEEP_GRID | {SHIELDED})
         if entering is None or op_of(weight) != "DequantizeLinear":
             continue
-        clips, leaving = _way_to_quantizer(layer)
+        clips, leaving = way_to_quantizer(layer)
         if leaving is None and layer.op_type == "Conv":  # No integer kernel gives floats.
             continue
         if dequantizer_of(x, SEEN_THROUGH) is None:
@@ -48,33 +49,42 @@ def repeat_quantizers(graph: ir.Graph) -> None:
             _requantize_input(graph, clips[0], leaving)
             for clip in clips:
                 _widen(graph, clip, array_of(leaving.inputs[1]))
+    return len(graph) > before
 
 
-def place_biases(graph: ir.Graph) -> None:
-    """Of integer matrix products. onnxruntime's kernel takes no float bias if it gives floats.
-
-    OpenVINO cannot load one without a bias if its rows are then regrouped, and drops a bias of
-    zeros. So that gets one that is too small to change any sum.
+def give_biases(graph: ir.Graph) -> bool:
+    """OpenVINO cannot load an integer matrix product without a bias if its rows are then
+    regrouped, and drops a bias of zeros. So that gets one that is too small to change any sum.
     """
-    for layer in [node for node in graph if node.op_type == "Gemm"]:
-        x, weight, *bias = layer.inputs
+    layers = [x for x in _integer_products(graph) if all(map(is_zero, x.inputs[2:]))]
+    for layer in layers:
         y: Any = layer.outputs[0]
-        if op_of(weight) != "DequantizeLinear" or not dequantizer_of(x, SEEN_THROUGH):
-            continue
-        if all(map(is_zero, bias)):
-            faint = np.full(y.shape[1], 1e-30)
-            bias = [add_initializer(graph, f"{y.name}.bias", faint, y.dtype)]
-            layer.resize_inputs(3)
-            layer.replace_input_with(2, bias[0])
-        if _way_to_quantizer(layer, SEEN_THROUGH)[1] is None:
-            total = ir.val(y.name, y.dtype, y.shape)
-            y.replace_all_uses_with(total, replace_graph_outputs=True)
-            y.name += UNBIASED
-            layer.resize_inputs(2)
-            graph.insert_after(layer, ir.node("Add", [y, *bias], outputs=[total]))
+        faint = add_initializer(graph, f"{y.name}.bias", np.full(y.shape[1], 1e-30), y.dtype)
+        layer.resize_inputs(3)
+        layer.replace_input_with(2, faint)
+    return bool(layers)
 
 
-def _way_to_quantizer(
+def add_biases_apart(graph: ir.Graph) -> bool:
+    """onnxruntime's integer matrix product takes no float bias if it gives floats."""
+    layers = [x for x in _integer_products(graph) if x.inputs[2:]]
+    layers = [x for x in layers if way_to_quantizer(x, SEEN_THROUGH)[1] is None]
+    for layer in layers:
+        y: Any = layer.outputs[0]
+        total, bias = ir.val(y.name, y.dtype, y.shape), layer.inputs[2]
+        y.replace_all_uses_with(total, replace_graph_outputs=True)
+        y.name += ".unbiased"
+        layer.resize_inputs(2)
+        graph.insert_after(layer, ir.node("Add", [y, bias], outputs=[total]))
+    return bool(layers)
+
+
+def _integer_products(graph: ir.Graph) -> list[ir.Node]:
+    layers = (x for x in graph if x.op_type == "Gemm" and op_of(x.inputs[1]) == "DequantizeLinear")
+    return [layer for layer in layers if dequantizer_of(layer.inputs[0], SEEN_THROUGH)]
+
+
+def way_to_quantizer(
     layer: ir.Node, across: Collection[str] = ()
 ) -> tuple[list[ir.Node], ir.Node | None]:
     """The clips and the like after a layer, and the per-tensor quantizer that they lead to."""

@@ -1,4 +1,4 @@
-"""Seeded inputs on which to check an engine, beside its example."""
+"""Seeded inputs on which to check an engine or a file, beside its example."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..graph.node import Node
 from ..matching.program import Program
-from ..pairing.replay import Replay
 from ..quantizers.grid import Grid
 from ..support.memory import ignoring
 from ..support.trees import map_tensors
+from .replay import Replay
 
 
 def with_noise(values: Any, strength: float) -> Any:
@@ -35,8 +35,9 @@ def reach_of(grid: Grid) -> float:
     return float((steps * grid.scale.abs()).max())
 
 
-def gain_that_fills(program: Program, noise: list[Tensor]) -> float | None:
+def gain_that_fills(replay: Replay, noise: list[Tensor]) -> float | None:
     """How much stronger noise has to be for many values to reach the first quantizers' ends."""
+    program = replay.program
     first, gains = _first_quantizers(program), []
 
     def observe(name: str, x: Tensor, quantize: Callable[[], Tensor]) -> Tensor:
@@ -46,7 +47,9 @@ def gain_that_fills(program: Program, noise: list[Tensor]) -> float | None:
 
     if first:
         with ignoring(Exception):  # The model may refuse such input.
-            Replay(program).overridden(on_activation=observe)(noise)
+            replay = replay.overridden(on_activation=observe)
+            last = max(program.quantizers[name].sites[0].node.index for name in first)
+            replay.run_to(replay.start(noise), last + 1)
     return max(gains, default=None)
 
 
@@ -57,11 +60,8 @@ def _first_quantizers(program: Program) -> dict[str, Grid]:
     for node in program.tape.nodes:
         if not behind.isdisjoint(node.inputs):
             behind.add(node)
-    return {
-        match.name: grid
-        for match in matches
-        if (grid := match.quantizer.grid) and match.sites[0].source not in behind
-    }
+    first = (match for match in matches if match.sites[0].source not in behind)
+    return {match.name: grid for match in first if (grid := match.quantizer.grid)}
 
 
 def _drawn(values: Any, combine: Callable[[Tensor, Tensor], Tensor]) -> Any:

@@ -1,0 +1,1 @@
+"""What the runtimes share: their interface, and questions and passes for an ONNX graph."""

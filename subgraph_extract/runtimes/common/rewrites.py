@@ -1,0 +1,131 @@
+"""Exact rewrites: the file computes the same, in a form that runtimes run faster or get right."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .editing import add_initializer, insert_on_input
+from .patterns import array_of, is_constant, only_user, op_of
+
+
+def gather_integers(graph: ir.Graph) -> bool:
+    """Looks up an embedding's rows first, or the whole table is dequantized on every run."""
+    gathers = [node for node in graph if _reads_integer_table(node)]
+    for gather in gathers:
+        _gather_first(graph, gather)
+    return bool(gathers)
+
+
+def _gather_first(graph: ir.Graph, gather: ir.Node) -> None:
+    table, gain = _table_of(gather)
+    y: Any = gather.outputs[0]
+    indices = gather.inputs[1]
+
+    def call(op: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        graph.insert_before(gather, node := ir.node(op, inputs, attributes))
+        return node.outputs[0]
+
+    def for_rows(parameter: ir.Value, gain: Any = 1) -> ir.Value:
+        values, name = array_of(parameter), f"{y.name}.{parameter.name}"
+        is_column = values.ndim and table.attributes.get_int("axis", 1) == 0
+        values = (values[:, None] if is_column else values) * gain
+        stored = add_initializer(graph, name, values, ir.DataType.FLOAT)
+        return call("Gather", stored, indices) if values.ndim == 2 and len(values) > 1 else stored
+
+    integers, scale, zero = table.inputs
+    rows = call("Cast", call("Gather", integers, indices), to=ir.DataType.FLOAT)
+    rows = call("Sub", rows, for_rows(zero)) if array_of(zero).any() else rows
+    rows = call("Mul", rows, for_rows(scale, gain))
+    rows.name, rows.dtype, rows.shape = y.name, y.dtype, y.shape
+    y.replace_all_uses_with(rows, replace_graph_outputs=True)
+    graph.remove(gather, safe=True)
+
+
+def _table_of(gather: ir.Node) -> tuple[Any, Any]:
+    """The node that gives the table, and any signs that its scales could not hold."""
+    node: Any = gather.inputs[0].producer()  # type: ignore[union-attr]
+    if op_of(gather.inputs[0]) == "Mul" and is_constant(node.inputs[1]):
+        return node.inputs[0].producer(), array_of(node.inputs[1])
+    return node, 1
+
+
+def _reads_integer_table(node: ir.Node) -> bool:
+    if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
+        return False
+    table, gain = _table_of(node)
+    if table is None or table.op_type != "DequantizeLinear" or (np.abs(gain) != 1).any():
+        return False
+    if not all(map(is_constant, table.inputs)):
+        return False
+    is_bytes = table.inputs[0].dtype.bitwidth == 8 and "4" not in table.metadata_props.values()
+    return is_bytes and len(table.inputs[0].shape) == 2 and "block_size" not in table.attributes
+
+
+def reorder_gelu(graph: ir.Graph) -> bool:
+    """Before opset 20 it is spelt `x * (0.5 * (1 + erf))`. onnxruntime fuses `x * (...) * 0.5`."""
+    changed = False
+    for erf in [node for node in graph if node.op_type == "Erf"]:
+        plus = only_user(erf)
+        half = plus and only_user(plus)
+        product = half and only_user(half)
+        if not (plus and half and product and half.op_type == product.op_type == "Mul"):
+            continue
+        factors = [x for x in half.inputs if x is not plus.outputs[0]]
+        others = [x for x in product.inputs if x is not half.outputs[0]]
+        if len(factors) == len(others) == 1 and _is_half(factors[0]):
+            for node, inputs in (
+                (half, (*others, *plus.outputs)),
+                (product, (*half.outputs, *factors)),
+            ):
+                for position, value in enumerate(inputs):
+                    node.replace_input_with(position, value)
+            changed = True
+    return changed
+
+
+def _is_half(value: Any) -> bool:
+    return is_constant(value) and array_of(value).shape == () and array_of(value) == 0.5
+
+
+def pad_pools_apart(graph: ir.Graph) -> bool:
+    """Both runtimes count what `ceil_mode` adds, if they are told to count the padding.
+
+    So the padding becomes a node of its own, unless a window could then start inside it.
+    """
+    changed = False
+    for pool in [node for node in graph if node.op_type == "AveragePool"]:
+        given = pool.attributes
+        if not (given.get_int("ceil_mode", 0) and given.get_int("count_include_pad", 0)):
+            continue
+        kernel = np.array(given.get_ints("kernel_shape"))
+        pads = np.array(given.get_ints("pads", [0] * 2 * len(kernel))).reshape(2, -1)
+        if pads.any() and (pads[1] + given.get_ints("strides", [1]) > kernel).any():
+            continue
+        if pads.any():
+            amounts = np.pad(pads, ((0, 0), (2, 0))).flatten()
+            name = f"{pool.outputs[0].name}.pads"
+            stored = add_initializer(graph, name, amounts, ir.DataType.INT64)
+            insert_on_input(graph, pool, "Pad", ".padded", stored).shape = None
+        given["pads"] = ir.AttrInt64s("pads", [0] * pads.size)
+        given["count_include_pad"], changed = ir.AttrInt64("count_include_pad", 0), True
+    return changed
+
+
+def unsign(graph: ir.Graph, quantizers: list[ir.Node] | None = None) -> bool:
+    """Gives signed activations, or just these, an unsigned type and a zero point of 128."""
+    found = list(filter(is_signed_quantizer, graph if quantizers is None else quantizers))
+    for node in found:
+        zero = array_of(node.inputs[2]).astype(np.int16) + 128
+        shifted = add_initializer(graph, f"{node.outputs[0].name}.zero", zero, ir.DataType.UINT8)
+        node.outputs[0].dtype = ir.DataType.UINT8
+        for part in (node, *node.successors()):
+            part.replace_input_with(2, shifted)
+    return bool(found)
+
+
+def is_signed_quantizer(node: ir.Node) -> bool:
+    zero = node.inputs[2] if node.op_type == "QuantizeLinear" and node.inputs[2:] else None
+    return zero is not None and zero.dtype == ir.DataType.INT8 and not is_constant(node.inputs[0])
