@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from subgraph_extract import runtimes
+from subgraph_extract.support.devices import may_saturate
 
 RUNTIMES = {name: runtimes.named(name).session for name in ("onnxruntime", "openvino")}
 
@@ -50,3 +51,33 @@ def in_runtime(
         se.export_onnx(_Side(blocks), tuple(inputs), path := Path(folder, "blocks.onnx"))
         session = RUNTIMES[name](path, torch.get_num_threads(), [x.shape for x in inputs])
     return functools.partial(session.run, [x.cpu().contiguous() for x in inputs])
+
+
+def quantize_static(path: Path, data: list[Tensor]) -> Path:
+    """By onnxruntime's own tool, with the settings that it advises for this processor."""
+    from onnxruntime import quantization
+
+    name = runtimes.named("onnxruntime").session(path).inputs[0][0]
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([{name: x.cpu().numpy()} for x in data])
+
+        def get_next(self) -> dict | None:
+            return next(self.feeds, None)
+
+    options = {"activation_type": quantization.QuantType.QUInt8, "reduce_range": may_saturate()}
+    result = path.with_name("static.onnx")
+    quantization.quantize_static(path, result, Reader(), per_channel=True, **options)
+    return result
+
+
+def quantize_dynamic(path: Path, per_channel: bool) -> Path:
+    import onnx
+    from onnxruntime import quantization
+
+    model, result = onnx.load(path), path.with_name(f"dynamic{per_channel}.onnx")
+    del model.graph.value_info[:]  # It transposes weights, and then trips on their old shapes.
+    quantization.quantize_dynamic(
+        model, result, per_channel=per_channel, reduce_range=may_saturate()
+    )
+    return result

@@ -51,6 +51,59 @@ def low_bit_resnet(quantized: nn.Module, setting: str) -> nn.Module:
     return result
 
 
+def int8_network(model: nn.Module, data: list[Tensor]) -> nn.Module:
+    """NNCF's int8 with 7-bit weights, and activations that are asymmetric where that helps."""
+    import nncf
+
+    advanced = nncf.AdvancedQuantizationParameters(
+        overflow_fix=nncf.OverflowFix.ENABLE, disable_bias_correction=True
+    )
+    options = {"preset": nncf.QuantizationPreset.MIXED, "advanced_parameters": advanced}
+    return nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data), **options)
+
+
+def _unit(entering: int, leaving: int, kernel: int = 1, stride: int = 1) -> nn.Module:
+    conv = nn.Conv2d(entering, leaving, kernel, stride, kernel // 2, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(leaving, momentum=None), nn.SiLU())
+
+
+class _Stage(nn.Module):
+    def __init__(self, entering: int, width: int) -> None:
+        super().__init__()
+        half = width // 2
+        self.down, self.join = _unit(entering, width, 3, 2), _unit(3 * half, width)
+        self.inner = nn.Sequential(_unit(half, half, 3), _unit(half, half, 3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = self.down(x).chunk(2, 1)
+        return self.join(torch.cat([first, second, second + self.inner(second)], 1))
+
+
+class Detector(nn.Module):
+    """Untrained, with a YOLO's habits: SiLU, splits, one head on two levels, and boxes and scores
+    in one tensor. Its batch norms take their statistics from `images`.
+    """
+
+    def __init__(self, images: Tensor) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(_unit(3, 16, 3, 2), _Stage(16, 32), _Stage(32, 64))
+        self.coarse, self.narrow, self.merge = _Stage(64, 128), _unit(128, 64), _unit(128, 64, 3)
+        self.head = nn.Sequential(_unit(64, 64, 3), nn.Conv2d(64, 4 + 20, 1))
+        for norm in (part for part in self.modules() if isinstance(part, nn.BatchNorm2d)):
+            norm.weight.data.uniform_(0.4, 0.8)
+            norm.bias.data.normal_(0.6, 0.2)
+        with torch.no_grad():
+            self(images)
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        fine = self.fine(x)
+        coarse = self.narrow(self.coarse(fine))
+        fine = self.merge(torch.cat([fine, nn.functional.interpolate(coarse, scale_factor=2.0)], 1))
+        y = torch.cat([self.head(level).flatten(2) for level in (fine, coarse)], 2).sigmoid()
+        return torch.cat([640 * y[:, :4], y[:, 4:]], 1)
+
+
 def transformer(model: nn.Module, data: list[Any], bits: int = 8) -> nn.Module:
     """NNCF's recipe for transformers, with SmoothQuant."""
     import nncf

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from .analysis.compare import compare
     from .analysis.sensitivity import sensitivity
     from .analysis.verify import verify
-    from .calibration.allocate import allocate_bits
     from .calibration.calibrate import calibrate
     from .editing.write_back import write_back
     from .export.onnx_file import export_onnx
@@ -22,12 +21,16 @@ if TYPE_CHECKING:
     from .matching.layers import Layer
     from .matching.quantizers import Quantizer
     from .modules.block import Block
+    from .placement.place import place
     from .proof.verify_onnx import verify_onnx
     from .quantizers.grid import Grid
     from .report import Report
+    from .saving.save_load import load, save
     from .speed.accelerate import accelerate
     from .transforms.fold import fold_batchnorm
     from .transforms.sync import convert_sync_batchnorm, revert_sync_batchnorm
+    from .tuning.allocate import allocate_bits
+    from .tuning.retarget import retarget
 
 __all__ = [
     "Block",
@@ -48,8 +51,12 @@ __all__ = [
     "extract_layers",
     "extract_model",
     "fold_batchnorm",
+    "load",
     "nncf",
+    "place",
+    "retarget",
     "revert_sync_batchnorm",
+    "save",
     "sensitivity",
     "trace",
     "verify",
@@ -60,7 +67,7 @@ __all__ = [
 # Names load on first use, so that the command line's help does not wait for torch.
 _HOMES = {
     "analysis.sensitivity": ["sensitivity"],
-    "calibration.allocate": ["allocate_bits"],
+    "tuning.allocate": ["allocate_bits"],
     "calibration.calibrate": ["calibrate"],
     "analysis.capture": ["capture"],
     "analysis.compare": ["compare"],
@@ -73,6 +80,9 @@ _HOMES = {
     "matching.quantizers": ["Quantizer"],
     "modules.block": ["Block"],
     "analysis.verify": ["verify"],
+    "placement.place": ["place"],
+    "saving.save_load": ["load", "save"],
+    "tuning.retarget": ["retarget"],
     "report": ["Report"],
     "speed.accelerate": ["accelerate"],
     "transforms.fold": ["fold_batchnorm"],

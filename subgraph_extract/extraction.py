@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -16,15 +17,23 @@ from .matching.quantizers import Quantizer
 from .matching.selection import select
 from .modules.block import Block
 from .modules.build import BATCHNORM_MODES, build_block, build_region
+from .modules.region import Region
 from .released import stamped, upgraded
 from .report import Report
-from .support.memory import on_out_of_memory
+from .support.data import inputs_for
+from .support.inputs import Arguments
+from .support.memory import ignoring, on_out_of_memory
 from .support.models import as_module, is_a
-from .support.state import pause_gc, under
+from .support.state import as_if_exporting, pause_gc, under
+from .support.tolerances import is_close
+from .support.trees import tensors_in
 from .support.types import Inputs, Model
 
 if TYPE_CHECKING:
     import networkx
+
+
+_last_shapes: weakref.WeakKeyDictionary[nn.Module, Arguments] = weakref.WeakKeyDictionary()
 
 
 class Graph:
@@ -128,7 +137,38 @@ def program_of(
     if is_a(model, "GraphModelWrapper") and example_inputs is None and nncf_graph is None:
         nncf_graph = model.get_graph()
     module = as_module(model)
-    return Program.of(lower(module, example_inputs, nncf_graph, audited), module)
+    tape = lower(module, example_inputs, nncf_graph, audited)
+    if tape.example is not None:
+        _last_shapes[module] = tape.example
+    return Program.of(tape, module)
+
+
+def shapes_last_seen(module: nn.Module) -> Arguments | None:
+    """Of the inputs that it was last read with, for calls that are given none."""
+    return _last_shapes.get(module)
+
+
+def program_without_branches(model: Model, example_inputs: Inputs) -> Program:
+    """Audited. Code that skips work by looking at values, as for a mask, may not on export."""
+
+    def branches(program: Program) -> bool:
+        return any(guard.depends is Depends.DATA for guard in program.tape.guards)
+
+    def outputs(program: Program) -> list[Tensor]:
+        inputs = inputs_for(source_of(model), example_inputs)
+        return tensors_in(Region(*select(program, [""], [""]).cuts())(*inputs))
+
+    program = program_of(model, example_inputs, audited=True)
+    if branches(program):
+        with ignoring(ExtractionError, ValueError):
+            plain = under(as_if_exporting)(program_of)(
+                source_of(model), example_inputs, audited=True
+            )
+            if not branches(plain):
+                pairs = zip(outputs(plain), outputs(program), strict=True)
+                if all(is_close(y, truth, rounds=bool(program.quantizers)) for y, truth in pairs):
+                    return plain
+    return program
 
 
 def source_of(model: Model) -> nn.Module:

@@ -27,7 +27,8 @@ ORDER = [
     ["modules"],
     ["extraction"],
     ["editing"],
-    ["pairing"],
+    ["pairing", "placement"],
+    ["saving"],
     ["analysis", "calibration"],
     ["runtimes"],
     ["export", "transforms"],
@@ -76,7 +77,8 @@ def test_no_part_uses_the_private_names_of_another():
 def test_every_public_name_loads_and_only_export_needs_onnx():
     code = (
         "import sys, subgraph_extract as se\n"
-        "[getattr(se, name) for name in se.__all__ if 'onnx' not in name]\n"
+        "EXPORTING = 'export_onnx', 'verify_onnx', 'retarget', 'recover'\n"
+        "[getattr(se, name) for name in se.__all__ if name not in EXPORTING]\n"
         "assert not {'nncf', 'onnx'} & set(sys.modules)\n"
         "se.export_onnx"
     )

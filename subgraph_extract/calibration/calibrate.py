@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import torch
 from tqdm.auto import tqdm
 
 from ..errors import check_choice, check_names
@@ -18,7 +16,7 @@ from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
-from ..support.models import clone, device_of
+from ..support.models import device_of
 from ..support.state import measuring
 from ..support.types import Data, Model
 from .judge import judge
@@ -27,6 +25,8 @@ from .rows import undone
 from .samples import Samples
 from .steps import LAYER_STEPS, STEPS, Ranges, Scales
 from .store import Store
+
+T = TypeVar("T")
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
@@ -67,19 +67,11 @@ def calibrate(
         for name in with_progress(pipeline.names if layer_steps else [], "Calibrating", progress):
             rows += pipeline.fit_layer(name, layer_steps)
         rows += range_rows
-        pipeline.write(result := copy_of(quantized_model))
+        pipeline.write(result := samples.copy_of(quantized_model))
         before, after, helps = judge(samples, result)
         if not helps:
-            result, after, rows = copy_of(quantized_model), before, list(map(undone, rows))
-    measured_on = "validation_data" if given is not None else "samples held out"
-    summary = {
-        **before.summary("_before"),
-        **after.summary("_after"),
-        "measured_on": measured_on
-        if samples.held_out_count
-        else "the fitted samples: there were too few",
-        "samples_measured": samples.held_out_count or samples.fitted_count,
-    }
+            result, after, rows = samples.copy_of(quantized_model), before, list(map(undone, rows))
+    summary = before.summary("_before") | after.summary("_after") | samples.measured_on()
     vars(result)["calibration_report"] = Report(rows, pipeline.routes[0].skipped, **summary)
     return result
 
@@ -93,13 +85,5 @@ def loading(
         yield Samples(TraceCache(reference, quantized), store, mask)
 
 
-def with_progress(names: list[str], title: str, shown: bool) -> Any:
-    return tqdm(names, title, unit="layer", disable=not shown or ranks.rank() > 0)
-
-
-def copy_of(model: Model) -> Any:
-    if isinstance(model, torch.export.ExportedProgram):
-        return copy.deepcopy(model)
-    result = clone(source_of(model))
-    vars(result).pop("calibration_report", None)
-    return result
+def with_progress(items: list[T], title: str, shown: bool, unit: str = "layer") -> Iterable[T]:
+    return tqdm(items, title, unit=unit, disable=not shown or ranks.rank() > 0)

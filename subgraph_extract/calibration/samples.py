@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 import math
 import zlib
@@ -16,14 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ExtractionError
+from ..extraction import source_of
 from ..graph.interpreter import Cursor
 from ..pairing.model_pair import ModelPair, TraceCache
 from ..pairing.positions import MaskFunction, mask_of
 from ..support import ranks
-from ..support.data import labelled, tensors_of
+from ..support.data import labelled, rows_of, size_of, tensors_of
 from ..support.memory import raise_if_out_of_memory
+from ..support.models import EXAMPLE, copy_of
 from ..support.trees import map_tensors
-from ..support.types import Inputs
+from ..support.types import Inputs, Model
 from .objective import LEAST_ROWS
 from .store import Store
 
@@ -63,6 +64,7 @@ class Samples:
     ) -> None:
         """With `augment`, images are also fitted flipped and enlarged, if they are too few."""
         self._read(data, held_out=False)
+        self._has_validation = validation is not None
         if validation is None:
             self._hold_out()
         else:
@@ -78,6 +80,24 @@ class Samples:
     def judges(self) -> list[Batch]:
         """Those held out, or else the fitted ones."""
         return self.chosen(held_out=self.held_out_count > 0)
+
+    def measured_on(self) -> dict[str, Any]:
+        """For a report's summary."""
+        where = "validation_data" if self._has_validation else "samples held out"
+        return {
+            "measured_on": where
+            if self.held_out_count
+            else "the fitted samples: there were too few",
+            "samples_measured": self.held_out_count or self.fitted_count,
+        }
+
+    def copy_of(self, model: Model) -> Any:
+        """It remembers the shapes of its inputs, so that it can be saved."""
+        if isinstance(model, torch.export.ExportedProgram):
+            return copy.deepcopy(model)
+        result = copy_of(source_of(model))
+        vars(result)[EXAMPLE] = next(iter(self.examples)).quantized.tape.example
+        return result
 
     def inputs(self, batch: Batch) -> Any:
         return self.store.peek(f"{batch.key}.input")
@@ -121,7 +141,7 @@ class Samples:
         self.examples.setdefault(models, inputs)
         mask = mask_of(inputs, self._mask) if mask is None else mask
         self.batches.append(
-            Batch(key, label, _size(inputs), _checksum(inputs), mask, models, held_out)
+            Batch(key, label, size_of(inputs), _checksum(inputs), mask, models, held_out)
         )
         self.store.put(f"{key}.input", inputs)
 
@@ -136,7 +156,7 @@ class Samples:
         """
         for models, inputs in self.examples.items():
             for layer in (pair.quantized for pair in models.pairs.values()):
-                rows = math.prod(layer.node.shape or ()) / layer.op.channels / _size(inputs)
+                rows = math.prod(layer.node.shape or ()) / layer.op.channels / size_of(inputs)
                 if rows > 1 and rows * self.fitted_count < LEAST_ROWS:
                     return True
         return False
@@ -172,13 +192,7 @@ class Samples:
         inputs = self.inputs(batch)
         parts = {True: slice(count), False: slice(count, None)}
 
-        def part_of(x: Tensor, rows: slice) -> Tensor:
-            return x[rows] if x.shape[:1] == (batch.size,) else x
-
-        pieces = {
-            k: map_tensors(inputs, functools.partial(part_of, rows=rows))
-            for k, rows in parts.items()
-        }
+        pieces = {held_out: rows_of(inputs, rows) for held_out, rows in parts.items()}
         try:
             for piece in pieces.values():
                 self.traces(piece)
@@ -193,10 +207,6 @@ class Samples:
                 piece, label, held_out, None if batch.mask is None else batch.mask[parts[held_out]]
             )
         return True
-
-
-def _size(inputs: Inputs) -> int:
-    return max(1, sum(tensors_of(inputs)[0].shape[:1]))
 
 
 def _checksum(inputs: Inputs) -> int:

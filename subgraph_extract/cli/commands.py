@@ -18,7 +18,6 @@ from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.sensitivity import sensitivity
 from ..analysis.verify import verify
-from ..calibration.allocate import allocate_bits
 from ..calibration.calibrate import calibrate
 from ..errors import ExtractionError
 from ..extraction import extract_model, layer_report, program_of
@@ -27,11 +26,12 @@ from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.build import build_block
 from ..report import Report
+from ..saving.checkpoints import write_checkpoint
 from ..speed.profile import profile
 from ..support import ranks
 from ..support.inputs import Spec
+from ..tuning.allocate import allocate_bits
 from . import outputs
-from .checkpoints import write_checkpoint
 from .job import Job
 
 

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ..errors import ExtractionError, quoted
+from ..saving.tensor_files import read_tensors
 from ..support import ranks
 from ..support.trees import map_tensors
 from . import hugging_face
 from .config import construct, locate, split
 from .images import MEAN, STD, ImageFolder, normalised
 from .models import image_channels, preprocessing
-from .tensor_files import read_tensors
 
 _SAMPLES, _BATCH = 128, 8
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")

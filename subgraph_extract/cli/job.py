@@ -12,15 +12,16 @@ import torch
 from torch import nn
 
 from ..errors import ExtractionError
+from ..saving.checkpoints import Checkpoint, read_checkpoint, restore
+from ..saving.nncf_models import compress
 from ..support.inputs import Spec, sample
 from ..support.models import clone
 from ..support.trees import map_tensors
 from . import hugging_face
-from .checkpoints import Checkpoint, read_checkpoint, restore
 from .datasets import Batches, as_inputs
 from .devices import resolve_device
 from .models import build_model, known_inputs, load_program
-from .quantize import compress, quantize
+from .quantize import quantize
 
 
 class Job:

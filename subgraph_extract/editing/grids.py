@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..frontends.fx_graph import is_exported
+from ..graph.graph_model import GraphModel
 from ..graph.interpreter import evaluate
 from ..graph.node import Node, constants_of
 from ..matching.program import Program
@@ -108,6 +109,8 @@ def no_place(match: QuantizerMatch, setting: Setting) -> ExtractionError:
 def has_place(program: Program, setting: Setting) -> bool:
     """Whether a plain number is kept where it is saved with the model: see `Store.number`."""
     node, key, _ = setting
+    if program.source is not None and isinstance(unwrap(program.source), GraphModel):
+        return key != "levels"
     if key == "levels" or (node.kind == "dequantize_blocks" and key in ("qmin", "qmax")):
         return True
     return program.source is not None and is_exported(unwrap(program.source))

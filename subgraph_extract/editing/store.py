@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
 from ..frontends.fx_graph import is_exported
+from ..graph.graph_model import GraphModel
 from ..graph.node import Call, Tape
 from ..quantizers.site import Setting
 from ..support.models import is_a, named_modules, unwrap
@@ -51,6 +52,9 @@ class Store:
         """Change an argument that is a plain number, if it is saved with the model."""
         node, key, value = setting
         module = self.modules.get(tape.calls[node.call].path)
+        if isinstance(graph := self.modules.get(""), GraphModel):
+            self.undo.append(graph.set_argument(node, key, value))
+            return key != "levels"
         if key == "levels" and is_a(module, "BaseQuantizer"):
             self._nncf_bits(module, (value - 1).bit_length())
             return True
@@ -63,6 +67,16 @@ class Store:
             return True
         return self._graph_argument(tape, setting)
 
+    def graph(self) -> fx.GraphModule | None:
+        module = self.model.graph_module if self.is_program else unwrap(self.model)
+        return module if isinstance(module, fx.GraphModule) else None
+
+    def edit_graph(self) -> None:
+        """Before each change to it."""
+        if self.graph_changed is None and (module := self.graph()) is not None:
+            self.undo.append(module.recompile)
+            self.graph_changed = module
+
     def _nncf_bits(self, quantizer: Any, bits: int) -> None:
         bits += quantizer.is_half_range
         assign(self.undo, quantizer, "num_bits", bits)
@@ -71,8 +85,7 @@ class Store:
         assign(self.undo, quantizer, "_qspec", spec)
 
     def _graph_argument(self, tape: Tape, setting: Setting) -> bool:
-        module = self.model.graph_module if self.is_program else unwrap(self.model)
-        if not isinstance(module, fx.GraphModule):
+        if (module := self.graph()) is None:
             return False
         done = False
         for call in module.graph.nodes:
@@ -81,11 +94,11 @@ class Store:
                 names = [argument.name for argument in schema.arguments]
                 key = setting.key if setting.key in names else _FX_NAMES.get(str(setting.key))
                 if key in names and names.index(key) < len(call.args):
-                    if self.graph_changed is None:
-                        self.undo.append(module.recompile)
-                        self.graph_changed = module
+                    self.edit_graph()
                     self.undo.append(functools.partial(setattr, call, "args", call.args))
                     call.update_arg(names.index(key), setting.value)
+                    if key in ("quant_min", "quant_max") and setting.node.depends:
+                        _widen_type(call, names, setting.value)
                     done = True
         return done
 
@@ -109,3 +122,11 @@ class Store:
             if isinstance(holder.get(name), Tensor):
                 return holder, name
         raise ExtractionError(f"The model does not keep {path!r} where it can be changed.")
+
+
+def _widen_type(call: fx.Node, names: list[str], limit: int) -> None:
+    """An activation's integers are not stored, so they can have any type."""
+    if "dtype" in names[: len(call.args)]:
+        kind = torch.iinfo(call.args[names.index("dtype")])  # type: ignore[arg-type]
+        if not kind.min <= limit <= kind.max:
+            call.update_arg(names.index("dtype"), torch.int32)

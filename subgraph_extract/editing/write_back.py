@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..extraction import program_of, source_of
+from ..extraction import program_of, shapes_last_seen, source_of
 from ..frontends.fx_graph import is_exported
 from ..graph.interpreter import evaluate
 from ..graph.node import Node
@@ -20,17 +20,18 @@ from ..modules.region import Region, cut_of
 from ..quantizers.grid import Grid, is_same
 from ..support.inputs import sample
 from ..support.memory import on_out_of_memory
-from ..support.models import device_of, unwrap
+from ..support.models import EXAMPLE, device_of, unwrap
 from ..support.state import Undo, grad_mode, under, undoing
 from ..support.tolerances import is_close
 from ..support.types import Inputs, Model
-from .grids import no_place, plan_grid, site_of
+from . import holders
+from .grids import check_storable, no_place, plan_grid, site_of
 from .invert import Edits, invert
 from .plan import plan, plan_together
 from .regions import blocks_in, plan_region
 from .store import Store
 
-Edit = Block | Region | Grid
+Edit = Block | Region | Grid | None
 
 
 @on_out_of_memory("the example's batch size")
@@ -41,8 +42,9 @@ def write_back(
     """Make the model compute what these edits say, or raise and change nothing.
 
     A block goes under its layer's name, a region under its module's path, and a grid under its
-    quantizer's name. The model is run on noise of the shapes that it was traced with. Pass
-    `example_inputs` if it needs real ones, to take a branch for instance.
+    quantizer's name or label, where `None` switches that off. The model is run on noise of the
+    shapes that it was traced with. Pass `example_inputs` if it needs real ones, to take a branch
+    for instance.
     """
     edits = _by_name(blocks)
     if not edits:
@@ -54,12 +56,16 @@ def write_back(
 
 
 def write_edits(
-    model: Model, edits: Mapping[str, Edit], inputs: Inputs, known: Program | None = None
+    model: Model,
+    edits: Mapping[str, Edit],
+    inputs: Inputs,
+    known: Program | None = None,
+    swaps_modules: bool = True,
 ) -> None:
     """`known` spares a reading: it is of another model, of which this one is an exact copy."""
 
     def work(undo: Undo) -> None:
-        _Writer(model, inputs, edits, undo, known).write()
+        _Writer(model, inputs, edits, undo, known).write(swaps_modules)
         undo.clear()
 
     undoing(work)
@@ -78,13 +84,16 @@ class _Writer:
     ) -> None:
         self.model, self.inputs, self.store = model, inputs, Store(model, undo)
         self.program = known or program_of(model, inputs)
-        self.grids = {name: x for name, x in edits.items() if isinstance(x, Grid)}
+        named = self.program.quantizer
+        self.grids = {named(name).name: x for name, x in edits.items() if isinstance(x, Grid)}
+        self.off = [named(name).name for name, x in edits.items() if x is None]
         self.regions = {name: x for name, x in edits.items() if isinstance(x, Region)}
         self.blocks = {self._layer_name(k, x): x for k, x in edits.items() if isinstance(x, Block)}
         for region in self.regions.values():
             self.blocks |= blocks_in(region)
 
-    def write(self) -> None:
+    def write(self, swaps_modules: bool) -> None:
+        self._replace_holders(swaps_modules)
         values = self._values_to_keep()
         regridded = self._store_grids()
         regions = [plan_region(self.program, *item) for item in self.regions.items()]
@@ -98,6 +107,27 @@ class _Writer:
             self.store.tensors(edits)
             self._read_again()
         self._check(values)
+
+    def _replace_holders(self, swaps_modules: bool) -> None:
+        """Of the quantizers that go, and of activations whose module cannot take other bits."""
+        changes: dict[str, Grid | None] = dict.fromkeys(self.off)
+        for name, grid in self.grids.items():
+            match = self.program.quantizer(name)
+            if (
+                match.role == "activation"
+                and (old := match.quantizer.grid)
+                and old.bits != grid.bits
+            ):
+                try:
+                    check_storable(self.program, match, grid)
+                except ExtractionError:
+                    changes[name] = grid
+        for name, new in changes.items():
+            holders.replace(self.store, self.program.quantizer(name), new, swaps_modules)
+        if changes:
+            self._read_again()
+        if left := [name for name in self.off if name in self.program.quantizers]:
+            raise ExtractionError(f"After writing, {left[0]!r} was still on, so nothing was kept.")
 
     def _read_again(self) -> None:
         self.store.finish()
@@ -200,7 +230,7 @@ def _by_name(edits: Any) -> dict[str, Edit]:
         return dict(edits)
     raise ExtractionError(
         "Pass a list of Blocks, or a dict: of Blocks by layer name, of regions by module path, "
-        "and of Grids by quantizer name."
+        "and of Grids or None by quantizer name."
     )
 
 
@@ -210,8 +240,9 @@ def _stand_in_inputs(model: Model, edits: dict[str, Edit]) -> Any:
     known = [
         cut_of(x).source_inputs if isinstance(x, Region) else x.source_inputs
         for x in edits.values()
+        if x is not None
     ]
-    specs = next(filter(None, known), None)
+    specs = next(filter(None, [*known, vars(source).get(EXAMPLE), shapes_last_seen(source)]), None)
     if specs is None or is_exported(unwrap(source)):
         return None
     args, kwargs = sample(specs, device_of(source))

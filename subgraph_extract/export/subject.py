@@ -5,24 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..errors import ExtractionError
-from ..extraction import program_of, source_of
+from ..extraction import program_without_branches, source_of
 from ..graph.cut import Cut
-from ..graph.node import Depends
-from ..matching.program import Program
 from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.region import Region, bound_inputs
 from ..modules.whole import program_of_region, with_every_block
 from ..support.data import inputs_for
 from ..support.inputs import as_arguments
-from ..support.memory import ignoring
 from ..support.models import clone, drop_engine, set_eval
-from ..support.state import as_if_exporting, under
-from ..support.tolerances import is_close
-from ..support.trees import tensors_in
 from ..support.types import Inputs, Model
 
 
@@ -59,32 +52,10 @@ def subject_of(
         set_eval(list(module.modules()))
         return Subject(module, bound_inputs(module, args, kwargs), list(kwargs), [])
     inputs = tuple(inputs_for(module, example_inputs))
-    program = _without_branches(model, example_inputs, inputs)
+    program = program_without_branches(model, example_inputs)
     whole = select(program, [""], [""])
     cut = with_every_block(program, whole.cuts()[0], batchnorm or "folded")
     notes = {name: match.sites[0].note for name, match in program.quantizers.items()}
     float8 = [name for name, note in notes.items() if "float8" in note.lower()]
     facts: Any = cut, bool(whole.single_layer()), float8
     return Subject(Region(cut), inputs, cut.input_names, cut.output_names, *facts)
-
-
-def _without_branches(model: Model, example_inputs: Inputs, inputs: tuple[Tensor, ...]) -> Program:
-    """Code that skips work by looking at values, as for a mask of ones, may not on export."""
-
-    def branches(program: Program) -> bool:
-        return any(guard.depends is Depends.DATA for guard in program.tape.guards)
-
-    def outputs(program: Program) -> list[Tensor]:
-        return tensors_in(Region(*select(program, [""], [""]).cuts())(*inputs))
-
-    program = program_of(model, example_inputs, audited=True)
-    if branches(program):
-        with ignoring(ExtractionError, ValueError):
-            plain = under(as_if_exporting)(program_of)(
-                source_of(model), example_inputs, audited=True
-            )
-            if not branches(plain):
-                pairs = zip(outputs(plain), outputs(program), strict=True)
-                if all(is_close(y, truth, rounds=bool(program.quantizers)) for y, truth in pairs):
-                    return plain
-    return program

@@ -7,9 +7,11 @@ import functools
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError, first_line
+from ..graph.graph_model import GraphModel
 from ..graph.node import Node, Tape
 from ..support.inputs import Arguments, as_arguments, portable_specs
 from ..support.memory import ignoring, raise_if_out_of_memory
@@ -32,6 +34,9 @@ def lower(
         return nncf3.walk(unwrap(model), nncf_graph)
     legacy = is_a(unwrap(model), "NNCFNetwork")
     arguments = None if example_inputs is None else as_arguments(example_inputs)
+    if isinstance(graph := unwrap(model), GraphModel):
+        with _blaming_the_model():
+            return graph.recorded(arguments)
     if legacy and arguments is None:
         arguments = nncf2.stored_inputs(unwrap(model))
     is_own_source = arguments is None or fx_graph.is_exported(unwrap(model))
@@ -58,28 +63,41 @@ def observe(
 ) -> tuple[dict[str, Tensor], Tape]:
     """Run the source itself, and copy out the values of the named nodes as they are made."""
     observer = _Observer(names)
+    if isinstance(graph := unwrap(model), GraphModel):
+        with _blaming_the_model():
+            return observer.seen, graph.recorded(as_arguments(inputs), observer.on_value)
     return observer.seen, _run(model, as_arguments(inputs), observer)
 
 
 def call(model: nn.Module, inputs: Inputs, tape: Tape) -> list[Tensor]:
-    """The tensors that the model itself gives in eval mode, without gradients. It stays as it was.
+    """The tensors that the model itself gives."""
+    return list(named_tensors(result_of(model, inputs, tape)).values())
+
+
+def result_of(model: nn.Module, inputs: Inputs, tape: Tape) -> Any:
+    """From a call in eval mode, without gradients, which leaves the model as it was.
 
     `tape` is of it or of its like, and says whether its writes need a recorder to undo them. An
     exported graph needs one too, to get past its checks of the batch size.
     """
-    arguments = as_arguments(inputs)
+    arguments, inner = as_arguments(inputs), unwrap(model)
+    if isinstance(inner, GraphModel):  # It keeps no state, and writes only to copies.
+        with torch.no_grad(), _blaming_the_model():
+            args, kwargs = map_tensors(arguments, lambda x: x.to(device_of(inner)))
+            return inner.forward(*args, **kwargs)
     writes = any(tape.nodes[base].kind == "constant" for n in tape.nodes for base in n.writes)
-    if writes or fx_graph.is_exported(unwrap(model)):
+    if writes or fx_graph.is_exported(inner):
         _run(model, arguments, results := _Results(), Conditions(grad_enabled=False))
-        return results.tensors
+        is_graph = isinstance(inner, fx.GraphModule)
+        return inner.graph.process_outputs(results.result) if is_graph else results.result  # type: ignore[union-attr,operator]
 
-    def work(undo: Undo) -> list[Tensor]:
+    def work(undo: Undo) -> Any:
         isolation, device = Isolation(undo, grad_enabled=False), device_of(model)
         isolation.admit(model)
         isolation.snapshot.take(arguments)
         args, kwargs = map_tensors(arguments, lambda x: x.detach().to(device, copy=True))
         with _blaming_the_model():
-            return list(named_tensors(model(*args, **kwargs)).values())
+            return model(*args, **kwargs)
 
     return undoing(work)
 
@@ -87,11 +105,13 @@ def call(model: nn.Module, inputs: Inputs, tape: Tape) -> list[Tensor]:
 class _Results(Recorder):
     def __init__(self) -> None:
         super().__init__(symbolic=False, keeps_dequantized=False)
-        self.tensors: list[Tensor] = []
+        self.result: Any = None
 
-    def on_boundary(self, call: str, side: str, tensors: dict[str, Tensor]) -> None:
+    def boundary(self, values: Any, call: str | None = None, side: str = "") -> dict[str, Node]:
         if (call, side) == ("", "outputs"):
-            self.tensors = [y.detach().as_subclass(Tensor).clone() for y in tensors.values()]
+            with self.paused():
+                self.result = map_tensors(values, lambda y: y.detach().as_subclass(Tensor).clone())
+        return super().boundary(values, call, side)
 
 
 class _Observer(Recorder):

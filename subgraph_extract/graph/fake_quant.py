@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from .rounding import nearest, steps_of
+from .rounding import nearest, snapped, steps_of
 
 
 def along(values: Tensor | float, axis: int | None, like: Tensor) -> Tensor:
@@ -174,3 +176,34 @@ def _fake_quantize(
     if learned_low is not None:
         linear = linear + learned_low * (below | above)
     return y + (linear - linear.detach()).to(y.dtype)
+
+
+def placed_quantize(
+    input: Tensor,
+    *,
+    scale: Tensor,
+    zero_point: Tensor,
+    limits: Tensor,
+    axis: int | None,
+    group_size: int | None,
+    name: str | None,
+) -> Tensor:
+    """Our own, which rounds as ONNX does. It carries its name, and is off without one."""
+    if has_torch_function_unary(input):  # A recorder sees it as one call.
+        given: Any = {"scale": scale, "zero_point": zero_point, "limits": limits, "name": name}
+        return handle_torch_function(
+            placed_quantize, (input,), input, axis=axis, group_size=group_size, **given
+        )
+    if name is None:
+        return input.clone()
+    scale, zero = (spread_over(t, axis, group_size, input) for t in (scale, zero_point))
+    return snapped(input, scale, limits[0] - zero, limits[1] - zero).to(input.dtype)
+
+
+def spread_over(values: Tensor, axis: int | None, group_size: int | None, like: Tensor) -> Tensor:
+    """A grid's scales or zero points, shaped to broadcast against `like`."""
+    return (
+        along(values, axis, like)
+        if group_size is None
+        else values.repeat_interleave(group_size, axis)
+    )

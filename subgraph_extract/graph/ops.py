@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift 
 _IN_PLACE = {f"i{name}": name for name in _AUGMENTED.split()}
 _SYNONYMS = {"multiply": "mul", "truediv": "div", "divide": "div", "true_divide": "div"}
 _SYNONYMS |= {"subtract": "sub", "radd": "add", "rmul": "mul", "clip": "clamp", "sym_size": "size"}
+_STANDALONE = ("torch", "_operator", "operator", "builtins", "math", __name__.partition(".")[0])
 _STATE = ("running_min", "running_max", "scale", "zero_point")
 
 
@@ -143,6 +145,30 @@ def is_identity(node: Node) -> bool:
     if node.kind in CASTS:
         return node.dtype is not None and node.dtype == node.args[0].dtype
     return node.kind in COPIES or (node.kind in DROPOUTS and not is_random(node))
+
+
+def clip_bounds(node: Node) -> tuple[float, float] | None:
+    """Of a ReLU, or of a clamp to plain numbers."""
+    defaults = {"relu": (0, None), "relu6": (0, 6), "hardtanh": (-1, 1), "clamp": (None, None)}
+    if node.kind not in defaults:
+        return None
+    bounds = list(defaults[node.kind])
+    if node.kind in ("hardtanh", "clamp"):
+        bounds[: len(node.args[1:3])] = node.args[1:3]
+        keys = ("min_val", "max_val") if node.kind == "hardtanh" else ("min", "max")
+        bounds = [node.kwargs.get(key, x) for key, x in zip(keys, bounds, strict=True)]
+    if not all(isinstance(x, int | float | None) for x in bounds):
+        return None
+    return (
+        -math.inf if bounds[0] is None else bounds[0],
+        math.inf if bounds[1] is None else bounds[1],
+    )
+
+
+def is_foreign(node: Node) -> bool:
+    """Whether a call is a toolkit's own, and would not run without that."""
+    module = getattr(node.op, "__module__", None) or "torch"
+    return module.partition(".")[0] not in _STANDALONE or module.endswith(".torchao")
 
 
 def _drops(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

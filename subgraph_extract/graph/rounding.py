@@ -1,4 +1,4 @@
-"""Rounding to a grid. Every quantizer, solver and exporter here does it by these two calls."""
+"""Rounding to a grid. Every quantizer, solver and exporter here does it by these calls."""
 
 from __future__ import annotations
 
@@ -31,4 +31,16 @@ def steps_of(
     """
     x = x.to(at_least_float32(x.dtype))
     steps = nearest(x * (1.0 / scale) if by_reciprocal else x / scale)
-    return torch.clamp(steps, low, high)  # type: ignore[arg-type]
+    if isinstance(low, Tensor):  # Two passes are quicker than one with a pair of tensors.
+        return steps.clamp_min_(low).clamp_max_(high)
+    return steps.clamp_(low, high)  # type: ignore[arg-type]
+
+
+def snapped(x: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Those steps times the scale. Gradients pass straight through, inside the range."""
+    low, high = low.to(scale.dtype), high.to(scale.dtype)
+    steps = steps_of(x.detach(), scale.detach(), low, high)
+    if not (torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad)):
+        return steps.mul_(scale)
+    exact = (x.to(steps.dtype) / scale).clamp(low, high)
+    return (steps + (exact - exact.detach())) * scale

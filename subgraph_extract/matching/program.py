@@ -43,11 +43,15 @@ class Program:
         return {use: match for match in self.quantizers.values() for use in match.uses}
 
     def quantizer(self, name: str) -> QuantizerMatch:
-        if name not in self.quantizers:
-            raise ExtractionError(
-                f"No quantizer is named {name!r}. {suggest(name, self.quantizers)}"
-            )
-        return self.quantizers[name]
+        if (match := self.find_quantizer(name)) is None:
+            known = [x for match in self.quantizers.values() for x in (match.name, match.label)]
+            raise ExtractionError(f"No quantizer is named {name!r}. {suggest(name, known)}")
+        return match
+
+    def find_quantizer(self, name: str) -> QuantizerMatch | None:
+        """By its name or its label."""
+        labelled = (match for match in self.quantizers.values() if match.label == name)
+        return self.quantizers.get(name) or next(labelled, None)
 
     def weight_quantizer(self, layer: Match) -> QuantizerMatch:
         if (layer.node, layer.weight) not in self._quantizers_by_use:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from ..quantizers.find import constant_grid, constant_site, site_at
 from ..quantizers.grid import Grid
 from ..quantizers.site import Site, size_of
 from ..released import Versioned
+from .labels import label_of
 from .layers import Match
 
 _NOT_CONFIRMED = "its scales vary in a way that no grid can, or its values do not lie on them"
@@ -32,6 +34,8 @@ class Quantizer(Versioned):
     """Why it has no grid."""
     layers: list[str]
     """Those whose weight or bias it quantizes, or that an activation goes on to."""
+    label: str = ""
+    """Where it sits, in the model's own words."""
 
 
 @dataclass(eq=False)
@@ -43,6 +47,7 @@ class QuantizerMatch:
     uses: list[tuple[Node, Node]] = field(default_factory=list)
     """For a weight or a bias: each call that takes it, with the argument."""
     layers: list[str] = field(default_factory=list)
+    label: str = ""
 
     @property
     def tensor(self) -> Node | None:
@@ -70,7 +75,7 @@ class QuantizerMatch:
         grid = site.grid() if tensor is None else constant_grid(tensor, site)
         grid = grid and dataclasses.replace(grid, source_inputs=self.tape.example)
         note = "" if grid else site.note or _NOT_CONFIRMED
-        return Quantizer(self.name, self.role, grid, note, self.layers)
+        return Quantizer(self.name, self.role, grid, note, self.layers, self.label)
 
 
 def find_quantizers(tape: Tape, matches: Mapping[str, Match]) -> dict[str, QuantizerMatch]:
@@ -81,8 +86,12 @@ def find_quantizers(tape: Tape, matches: Mapping[str, Match]) -> dict[str, Quant
         if node.depends is not Depends.DATA:
             continue
         if site := site_at(node):
+            if not tape.users[node.index] and node not in tape.outputs and tape.aliases:
+                continue  # It was switched off in an FX graph.
             key = "activation", site.identity or node
-            match = found.setdefault(key, QuantizerMatch(tape, node.name, "activation"))
+            match = found.setdefault(
+                key, QuantizerMatch(tape, site.name or node.name, "activation")
+            )
             match.sites.append(site)
             match.layers += [x for x in _fed_layers(tape, node, layers) if x not in match.layers]
             continue
@@ -95,11 +104,22 @@ def find_quantizers(tape: Tape, matches: Mapping[str, Match]) -> dict[str, Quant
                 match.uses.append((node, used))
                 match.layers += [layers[node]] if node in layers else []
     named: dict[str, QuantizerMatch] = {}
+    counts: Counter[str] = Counter()
     for match in found.values():
         while match.name in named:
             match.name += "'"
         named[match.name] = match
+        label = _label(match)
+        counts[label] += 1
+        match.label = label + f" ({counts[label]})" * (counts[label] > 1)
     return named
+
+
+def _label(match: QuantizerMatch) -> str:
+    if match.role != "activation":
+        return f"{match.role} of `{match.name.rpartition('.')[0]}`"
+    site = match.sites[0]
+    return label_of(match.tape, site.source or site.node)
 
 
 def _constants(

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError, GuardError, suggest
+from ..graph import ops
 from ..graph.cut import Cut
 from ..graph.interpreter import Cursor, Interpreter, Values, evaluate, run_node
 from ..graph.node import Depends, Node, ancestors
 from ..released import Versioned
 from ..support.models import owner_of
 from ..support.trees import map_leaves, named_tensors, tensors_in
-
-_STANDALONE = ("torch", "_operator", "operator", "builtins", "math", __name__.partition(".")[0])
 
 
 class Region(Versioned, nn.Module):
@@ -256,5 +255,4 @@ def _is_leaf(node: Node | None) -> bool:
         return True
     if node.depends is not Depends.NOTHING or node.shape is None:
         return False
-    module = getattr(node.op, "__module__", None) or "torch"
-    return module.partition(".")[0] not in _STANDALONE or module.endswith(".torchao")
+    return ops.is_foreign(node)

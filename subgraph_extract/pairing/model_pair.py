@@ -19,7 +19,7 @@ from ..graph.node import Depends, Node, Tape, constants_of
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..modules.block import foldable_steps
-from ..quantizers.find import constant_site
+from ..quantizers.find import unrounded
 from ..support.data import inputs_for
 from ..support.inputs import form_of
 from ..support.models import device_of, is_a, modules_by_path
@@ -189,12 +189,8 @@ def _route(tape: Tape, form: str) -> str:
 
 def _weight_pair(pair: LayerPair) -> WeightPair:
     """With the quantized layer's weight as it was before rounding, if the model keeps that."""
-    blocks, used = pair.blocks(), pair.quantized.weight
-    weights = [block.weight.float() for block in blocks]
-    if (site := constant_site(used)) and site.source:
-        weights[1] = evaluate(
-            used, {site.node: evaluate(site.source).reshape(site.node.shape)}
-        ).float()
+    blocks = pair.blocks()
+    weights = [blocks[0].weight.float(), unrounded(pair.quantized.weight).float()]
     gains = (block.op.spread(foldable_steps(block).gain).float() for block in blocks)
     return WeightPair(
         pair.quantized.op, *(weight * gain for weight, gain in zip(weights, gains, strict=True))

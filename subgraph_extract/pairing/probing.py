@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..graph.interpreter import evaluate
 from ..graph.node import Node
+from ..quantizers.find import unrounded
 from ..quantizers.site import Site
 from ..support.memory import raise_if_out_of_memory
 from .layer_pair import target_of
@@ -233,6 +234,4 @@ def _float_value(site: Site, used: Node, twin: Node | None, key: int | str) -> T
         and theirs.shape == used.shape
     ):
         return evaluate(theirs).to(used.device, used.dtype)
-    if site.source is None:
-        return None
-    return evaluate(used, {site.node: evaluate(site.source).reshape(site.node.shape)})
+    return None if site.source is None else unrounded(used)

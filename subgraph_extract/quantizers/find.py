@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 import torch
+from torch import Tensor
 
 from ..graph import formats, ops
 from ..graph.interpreter import evaluate
@@ -52,6 +53,13 @@ def constant_grid(used: Node, site: Site | None = None) -> Grid | None:
         integers = evaluate(site.integers).reshape(site.node.shape).to(storage_type(grid))
         grid = dataclasses.replace(grid, stored=rearranged(integers, site.node, used))
     return with_integers(grid, value)
+
+
+def unrounded(used: Node) -> Tensor:
+    """A weight or a bias before its quantizer, if the model keeps that, or else as it is."""
+    if (site := constant_site(used)) is None or site.source is None:
+        return evaluate(used)
+    return evaluate(used, {site.node: evaluate(site.source).reshape(site.node.shape)})
 
 
 def activation_grid(node: Node) -> Grid | None:

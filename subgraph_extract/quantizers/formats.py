@@ -69,6 +69,26 @@ def _plain(node: Node, keys: tuple[Any, ...], axis: int | None, given: Any) -> S
     return Site(node, _float_source(node), parameters, settings=settings)
 
 
+def _placed(node: Node) -> Site | None:
+    given = evaluate(node.kwargs)
+    if given["name"] is None:
+        return None
+    axis, size = given["axis"], given["group_size"]
+    scale, zero = (
+        given[key] if size else _listed(given[key], axis, node) for key in ("scale", "zero_point")
+    )
+
+    def settings(new: Parameters) -> list[Setting]:
+        values = {"scale": new.scale, "zero_point": new.zero, "limits": torch.tensor(new[2:])}
+        return [Setting(node, key, value) for key, value in values.items()]
+
+    blocks = size and tuple(size if n == axis else 1 for n in range(scale.dim()))
+    parameters = Parameters(scale, zero, *given["limits"].tolist())
+    return Site(
+        node, node.args[0], parameters, settings=settings, blocks=blocks, name=given["name"]
+    )
+
+
 def _nncf(node: Node) -> Site:
     given = evaluate(node.kwargs)
     qmin, qmax, eps = given["level_low"], given["level_low"] + given["levels"] - 1, given["eps"]
@@ -217,6 +237,7 @@ def _unknown_format(node: Node) -> Site:
 
 
 _READERS: dict[Format, Callable[[Node], Site | None]] = {
+    Format.PLACED: _placed,
     Format.NNCF: _nncf,
     Format.FAKE_QUANTIZE: _fake_quantize,
     Format.LEARNABLE: _learnable,

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..graph.fake_quant import along
-from ..graph.rounding import steps_of
+from ..graph.fake_quant import spread_over
+from ..graph.rounding import snapped
 from ..released import Versioned
 from ..support.devices import at_least_float32
 
@@ -59,13 +59,8 @@ class Grid(Versioned):
     def snap(self, values: Tensor) -> Tensor:
         """The nearest values on the grid. Gradients pass straight through, inside its range."""
         scale, zero = self.broadcast(values)
-        low, high = self.qmin - zero, self.qmax - zero
-        steps = steps_of(values.detach(), scale.detach(), low, high)
-        if values.requires_grad or scale.requires_grad:
-            exact = (values.to(scale.dtype) / scale).clamp(low, high)
-            steps = steps + (exact - exact.detach())
-        snapped = steps * scale
-        return snapped.to(product_type(self, snapped.dtype)).to(values.dtype)
+        result = snapped(values, scale, self.qmin - zero, self.qmax - zero)
+        return result.to(product_type(self, result.dtype)).to(values.dtype)
 
     def broadcast(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Scale and zero point as floats that broadcast against `like`."""
@@ -97,9 +92,7 @@ class Grid(Versioned):
 
 def spread(grid: Grid, values: Tensor, like: Tensor) -> Tensor:
     """One value for each of the grid's scales, shaped to broadcast against `like`."""
-    if grid.group_size is None:
-        return along(values, grid.axis, like)
-    return values.repeat_interleave(grid.group_size, grid.axis)
+    return spread_over(values, grid.axis, grid.group_size, like)
 
 
 def per_scale(grid: Grid, values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:

@@ -58,6 +58,8 @@ class Site:
     """Whether `settings` can change the number of bits."""
     identity: Hashable = None
     """Sites that agree in this are one quantizer."""
+    name: str = ""
+    """Its quantizer's, if it carries that."""
 
     def __post_init__(self) -> None:
         if self.parameters is None:

@@ -18,10 +18,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ..graph.ops import CONVOLUTIONS
 from ..support.devices import may_saturate
 from .common import fusing, rewrites, shields, traps
 from .common.patterns import SEEN_THROUGH, dequantizer_of, op_of, why_not_bytes
-from .common.runtime import Runtime, Trap
+from .common.runtime import Fusion, Runtime, Trap
 from .common.session import Session
 
 _INTEGER_OPS = {"QLinearConv", "QLinearConvTranspose", "ConvInteger", "QGemm", "QLinearMatMul"}
@@ -128,12 +129,18 @@ RUNTIME = Runtime(
         rewrites.pad_pools_apart,
         rewrites.gather_integers,
         rewrites.reorder_gelu,
+        rewrites.pool_means,
         fusing.repeat_quantizers,
         shields.shield_float_weights,
         fusing.add_biases_apart,
         unsign_beside_moves,
     ),
     why_float=why_float,
+    fusion=Fusion(
+        layers=frozenset({*CONVOLUTIONS, "linear"}),
+        gives_integers=frozenset(CONVOLUTIONS),
+        operators=frozenset({"add", "mul", "sigmoid", "leaky_relu", "pool"}),
+    ),
     traps=(
         Trap(
             "merged quantizers: the runtime turns two Q/DQ pairs in a row into one. Remove one "

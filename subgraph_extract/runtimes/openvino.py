@@ -18,7 +18,7 @@ import onnx_ir as ir
 from ..support.devices import may_saturate
 from .common import fusing, rewrites, shields, traps
 from .common.patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
-from .common.runtime import Runtime, Trap
+from .common.runtime import Fusion, Runtime, Trap
 from .common.session import Session
 
 _LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
@@ -96,6 +96,22 @@ RUNTIME = Runtime(
         fusing.give_biases,
     ),
     why_float=why_float,
+    fusion=Fusion(
+        keeps=frozenset(
+            {
+                "add",
+                "mul",
+                "pool",
+                "interpolate",
+                "matmul",
+                "bmm",
+                "scaled_dot_product_attention",
+                "mean",
+                "sum",
+            }
+        ),
+        channel_scales=True,
+    ),
     traps=(
         Trap(
             "signed activations that are concatenated, pooled or moved before a convolution, "

@@ -16,7 +16,7 @@ import torch
 
 from .common import rewrites
 from .common.patterns import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
-from .common.runtime import Runtime
+from .common.runtime import Fusion, Runtime
 from .common.session import Session
 
 _OPSETS, _BLOCK_SIZES = range(9, 25), (64, 128)
@@ -135,5 +135,6 @@ RUNTIME = Runtime(
     signed=True,
     passes=(rewrites.gather_integers,),
     why_float=why_float,
+    fusion=Fusion(shortcuts=True, symmetric=True),
     objections=objections,
 )

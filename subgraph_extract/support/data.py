@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from ..errors import ExtractionError
 from .inputs import as_arguments
 from .models import device_of, unwrap
-from .trees import tensors_in
+from .trees import map_tensors, tensors_in
 from .types import Data, Inputs
 
 Transform = Callable[[Any], Any] | None
@@ -55,9 +55,23 @@ def tensors_of(batch: Inputs) -> list[Tensor]:
 
 def inputs_for(model: nn.Module, batch: Inputs) -> list[Tensor]:
     """The batch's tensors on the model's device, in the order of its tape's inputs."""
+    return [x.to(device_of(model)) for x in ordered_inputs(model, batch)]
+
+
+def ordered_inputs(model: nn.Module, batch: Inputs) -> list[Tensor]:
     if isinstance(batch, Mapping) and isinstance(graph := unwrap(model), fx.GraphModule):
         batch = inspect.signature(graph.forward).bind(**batch).arguments
-    return [x.to(device_of(model)) for x in tensors_of(batch)]
+    return tensors_of(batch)
+
+
+def size_of(batch: Inputs) -> int:
+    return max(1, sum(tensors_of(batch)[0].shape[:1]))
+
+
+def rows_of(batch: Inputs, rows: slice) -> Inputs:
+    """Some of its samples."""
+    size = size_of(batch)
+    return map_tensors(batch, lambda x: x[rows] if x.shape[:1] == (size,) else x)
 
 
 def _checked(model: nn.Module, data: Data, transform: Transform) -> Iterator[Any]:

@@ -44,6 +44,11 @@ def as_arguments(inputs: Any) -> Arguments:
     return arguments
 
 
+def as_inputs(arguments: Arguments) -> Any:
+    """The inverse of `as_arguments`."""
+    return arguments[1] or arguments[0]
+
+
 def specs_of(arguments: Any) -> Any:
     return map_tensors(arguments, lambda x: Spec(tuple(x.shape), x.dtype))
 

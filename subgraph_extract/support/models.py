@@ -16,6 +16,9 @@ from ..errors import ExtractionError
 
 M = TypeVar("M", bound=nn.Module)
 NNCF_HOOKS = "__nncf_hooks"
+EXAMPLE = "_example_specs"
+"""The attribute in which a model that we made has the shapes of its inputs."""
+_REPORTS = ("calibration_report", "recovery_report", "retarget_report")
 _WRAPPERS = {
     "DataParallel": "module",
     "DistributedDataParallel": "module",
@@ -122,6 +125,14 @@ def clone(model: M) -> M:
         raise ExtractionError(
             f"The model cannot be copied ({error}). Remove the attribute that prevents it."
         ) from error
+
+
+def copy_of(model: M) -> M:
+    """A clone to be changed, without the reports that would then be untrue of it."""
+    result = clone(model)
+    for name in _REPORTS:
+        vars(result).pop(name, None)
+    return result
 
 
 def owner_of(root: nn.Module, path: str) -> tuple[Any, str]:

@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from ..errors import ExtractionError, first_line
 from ..extraction import program_of, source_of
+from ..graph.graph_model import GraphModel
 from ..matching.layers import Match
 from ..matching.program import Program
 from ..report import Report
@@ -85,6 +86,11 @@ def _attempt(
     """Fold these layers in a copy, and read the copy again to see that it took."""
     result = _copy(model)
     root = unwrap(result)
+    if isinstance(root, GraphModel):
+        barred |= dict.fromkeys(
+            names, "the model is a fixed graph; export_onnx and accelerate fold it"
+        )
+        return model, program, []
     folder = fold_fx.Folder if isinstance(root, fx.GraphModule) else fold_eager.Folder
     editor, expected, done = folder(root, program), {}, []  # type: ignore[arg-type]
     for match in (program.matches[name] for name in names):

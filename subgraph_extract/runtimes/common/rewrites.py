@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import add_initializer, insert_on_input
-from .patterns import array_of, is_constant, only_user, op_of
+from .fusing import REPEATED
+from .patterns import array_of, dequantizer_of, is_constant, only_user, op_of
 
 
 def gather_integers(graph: ir.Graph) -> bool:
@@ -112,6 +113,43 @@ def pad_pools_apart(graph: ir.Graph) -> bool:
         given["pads"] = ir.AttrInt64s("pads", [0] * pads.size)
         given["count_include_pad"], changed = ir.AttrInt64("count_include_pad", 0), True
     return changed
+
+
+def pool_means(graph: ir.Graph) -> bool:
+    """onnxruntime has an integer kernel for a global pool, and none for the same as a mean."""
+    means = [node for node in graph if _is_quantized_mean_of_image(node)]
+    for mean in means:
+        mean.op_type, keeps_axes = "GlobalAveragePool", mean.attributes.get_int("keepdims", 1)
+        mean.resize_inputs(1)
+        mean.attributes.clear()
+        if not keeps_axes:  # Its integers are flattened instead.
+            quantizer: Any = only_user(mean)
+            integers = quantizer.outputs[0]
+            flat = ir.val(f"{integers.name}.flat", integers.dtype, integers.shape)
+            again = [ir.node("DequantizeLinear", [integers, *quantizer.inputs[1:]])]
+            again.append(ir.node("Flatten", again[0].outputs))
+            again.append(
+                ir.node(
+                    "QuantizeLinear", [*again[1].outputs, *quantizer.inputs[1:]], outputs=[flat]
+                )
+            )
+            for user, position in list(integers.uses()):
+                if user is not again[0]:
+                    user.replace_input_with(position, flat)
+            graph.insert_after(quantizer, again)
+            mean.outputs[0].shape = integers.shape = None
+            integers.name += REPEATED
+    return bool(means)
+
+
+def _is_quantized_mean_of_image(node: ir.Node) -> bool:
+    if node.op_type != "ReduceMean" or not node.inputs[1:] or not is_constant(node.inputs[1]):
+        return False
+    x: Any = node.inputs[0]
+    is_image = len(x.shape or ()) == 4 and set(array_of(node.inputs[1]) % 4) == {2, 3}
+    user = only_user(node)
+    is_quantized = user and user.op_type == "QuantizeLinear" and array_of(user.inputs[1]).size == 1
+    return bool(is_image and is_quantized and dequantizer_of(x, ()))
 
 
 def unsign(graph: ir.Graph, quantizers: list[ir.Node] | None = None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ...graph.ops import LAYERS
 from .session import Session
 
 Pass = Callable[[ir.Graph], bool]
@@ -28,6 +29,26 @@ class Trap:
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """Where a runtime wants quantizers, in the names of torch's calls. `retarget` reads this."""
+
+    layers: frozenset[str] = frozenset(LAYERS)
+    """Those that run in integers, if their input is quantized."""
+    gives_integers: frozenset[str] = frozenset()
+    """Those whose output must be quantized too."""
+    operators: frozenset[str] = frozenset()
+    """Others that run in integers, if all their inputs and their output are quantized."""
+    keeps: frozenset[str] = frozenset()
+    """Others before which a quantizer that is there already may stay."""
+    shortcuts: bool = False
+    """Whether what is added to a layer's output should be quantized."""
+    symmetric: bool = False
+    """Whether zero points must be 0."""
+    channel_scales: bool = False
+    """Whether a depthwise layer's input may have a scale for each channel."""
+
+
+@dataclass(frozen=True)
 class Runtime:
     name: str
     session: type[Session]
@@ -37,6 +58,7 @@ class Runtime:
     """The shields and exact rewrites that its files get, in order."""
     why_float: Callable[[ir.Node], str]
     """Why it would run a layer with integer weights in float. Empty if no rule says so."""
+    fusion: Fusion
     traps: tuple[Trap, ...] = ()
     objections: Callable[[ir.Model], list[str]] = lambda model: []
     """Why it would not load a file, as far as that is known without trying."""

@@ -1,7 +1,8 @@
-"""Reads weights as people save them, and writes NNCF checkpoints."""
+"""Reads weights as people save them, and writes our checkpoints."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import sys
@@ -16,12 +17,16 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted, suggest
 from ..files import write_whole
-from ..support.models import plain_path
-from .quantize import compress, wrappable
+from ..support.memory import raise_if_out_of_memory
+from ..support.models import is_wrapped_by_nncf, plain_path
+from .graphs import as_graph, restore_graph
+from .nncf_models import compress, wrappable
 from .tensor_files import CONFIG_KEYS, read_tensors
 
-FORMAT_VERSION = 2
-"""Only packed weights need it. Other files stay at version 1, which earlier releases read."""
+FORMAT_VERSION = 3
+"""A file has the lowest that it needs: 1 for NNCF's config, 2 for packed weights, 3 for a graph."""
+GRAPH = "graph"
+"""In place of NNCF's config, so that earlier releases get as far as the version."""
 PACKED = "int4_group_size"
 """NNCF has no config for packed weights, so this key says how to make their hooks again."""
 _PREFERRED = ("state_dict", "model", "model_state_dict", "ema", "state_dict_ema", "model_ema")
@@ -37,7 +42,9 @@ class Checkpoint(NamedTuple):
         return self.nncf_config.get(PACKED) if isinstance(self.nncf_config, Mapping) else None
 
 
-def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoint:
+def read_checkpoint(
+    path: Path, key: str | None, allow_pickle: bool, quiet: bool = False
+) -> Checkpoint:
     content = read_tensors(path, allow_pickle)
     entries = dict(content) if isinstance(content, Mapping) else {}
     configs = [entries[name] for name in CONFIG_KEYS if name in entries]
@@ -60,12 +67,19 @@ def read_checkpoint(path: Path, key: str | None, allow_pickle: bool) -> Checkpoi
         )
     others = [name for name in states if name != key]
     choice = f" It also has {quoted(others)}: choose with --checkpoint-key." if others else ""
-    print(f"Took the weights under {key!r} in {path}.{choice}", file=sys.stderr)
+    if not quiet:
+        print(f"Took the weights under {key!r} in {path}.{choice}", file=sys.stderr)
     return Checkpoint(path, states[key], config)
 
 
 def restore(model: nn.Module, checkpoint: Checkpoint, example: Callable[[], Any]) -> nn.Module:
     """Load the weights into the model, after any quantizers that the checkpoint describes."""
+    if isinstance(checkpoint.nncf_config, Mapping) and GRAPH in checkpoint.nncf_config:
+        try:
+            return restore_graph(model, checkpoint.nncf_config[GRAPH], checkpoint.state)
+        except ExtractionError as error:
+            raise_if_out_of_memory(error)
+            raise ExtractionError(f"{checkpoint.path} does not fit the model: {error}") from error
     if checkpoint.group_size is not None:
         model = compress(model, example(), checkpoint.group_size)
     elif checkpoint.nncf_config is not None:
@@ -120,13 +134,20 @@ def _under_own_names(state: Mapping[str, Any], own: dict[str, Any]) -> Any:
     return result
 
 
-def write_checkpoint(model: nn.Module, path: Path, group_size: int | None) -> None:
-    from nncf.torch import get_config
-
-    state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-    config = json.dumps(get_config(model) if group_size is None else {PACKED: group_size})
-    version = 1 if group_size is None else FORMAT_VERSION
-    if path.suffix == ".safetensors":
+def write_checkpoint(
+    model: nn.Module,
+    path: Path,
+    group_size: int | None = None,
+    example: Any = None,
+    pickled: bool = True,
+) -> None:
+    """By `torch.save` if `pickled`, unless the name or a graph asks for safetensors."""
+    version, described = (2, {PACKED: group_size}) if group_size else (1, _nncf_config(model))
+    if described is None:
+        model = as_graph(model, example)
+        version, described, pickled = 3, {GRAPH: model.spec}, False
+    state, config = {k: x.cpu() for k, x in model.state_dict().items()}, json.dumps(described)
+    if path.suffix == ".safetensors" or not pickled:
         notes = {"version": str(version), "nncf_config": config}
         tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         write_whole(path, lambda file: file.write(safetensors.torch.save(tensors, notes)))
@@ -137,6 +158,17 @@ def write_checkpoint(model: nn.Module, path: Path, group_size: int | None) -> No
             "nncf_config": json.loads(config),
         }
         write_whole(path, lambda file: torch.save(content, file))
+
+
+def _nncf_config(model: nn.Module) -> Any:
+    """`None` unless NNCF can describe the model. It cannot with packed weights."""
+    if is_wrapped_by_nncf(model):
+        from nncf import InternalError
+        from nncf.torch import get_config
+
+        with contextlib.suppress(InternalError):
+            return get_config(model)
+    return None
 
 
 def _as_state(value: Any) -> Mapping[str, Any] | None:

@@ -15,6 +15,11 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
+from ..calibration.calibrate import loading, with_progress
+from ..calibration.gptq import USUAL_DAMPING
+from ..calibration.pipeline import Pipeline
+from ..calibration.problem import Candidate
+from ..calibration.steps import LAYER_STEPS, Scales
 from ..editing.grids import check_storable
 from ..errors import ExtractionError, first_sentence
 from ..extraction import source_of
@@ -30,11 +35,6 @@ from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.types import Data, Model
-from .calibrate import copy_of, loading, with_progress
-from .gptq import USUAL_DAMPING
-from .pipeline import Pipeline
-from .problem import Candidate
-from .steps import LAYER_STEPS, Scales
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
@@ -75,7 +75,7 @@ def allocate_bits(
         for name, width in chosen.items():
             grid = options[name][width][name].layer.grid
             pipeline.edits |= {x.quantized.name: _block(x, grid) for x in pipeline.layers[name][1]}
-        pipeline.write(result := copy_of(quantized_model))
+        pipeline.write(result := samples.copy_of(quantized_model))
     rows: list[Row] = [
         {
             "name": name,

@@ -1,0 +1,1 @@
+"""Checkpoints: reading them as people save them, and `save` and `load`."""

@@ -1,0 +1,42 @@
+"""`save` and `load`, for any model that the other calls return."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torch import nn
+
+from ..errors import ExtractionError
+from ..extraction import source_of
+from ..files import PathLike
+from ..support.models import clone, device_of
+from ..support.state import grad_mode, keep_rng, under
+from ..support.types import Inputs, Model
+from .checkpoints import read_checkpoint, restore, write_checkpoint
+
+
+@under(grad_mode(False), keep_rng)
+def save(model: Model, path: PathLike, *, example_inputs: Inputs = None) -> None:
+    """As safetensors, whatever the name. It needs `example_inputs` only for a model that is not
+    NNCF's or exported, and that none of our calls returned.
+    """
+    write_checkpoint(source_of(model), Path(path), example=example_inputs, pickled=False)
+
+
+@under(grad_mode(False), keep_rng)
+def load(float_model: Model, path: PathLike, *, example_inputs: Inputs = None) -> nn.Module:
+    """The model that was saved, on the float model's device. That gives only the architecture.
+
+    `example_inputs` are only for the packed weights that the command line's `int4` writes.
+    """
+
+    def example() -> Inputs:
+        if example_inputs is None:
+            raise ExtractionError(f"{path} holds packed weights: pass example_inputs.")
+        return example_inputs
+
+    architecture = source_of(float_model)
+    checkpoint = read_checkpoint(Path(path), None, allow_pickle=False, quiet=True)
+    model = restore(clone(architecture), checkpoint, example)
+    device = device_of(architecture)
+    return (model.to(device) if device else model).eval()

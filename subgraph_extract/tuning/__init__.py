@@ -1,0 +1,1 @@
+"""Searches for a better placement: for a runtime, for an accuracy, or for a size."""
