@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .transforms.fold import fold_batchnorm
     from .transforms.sync import convert_sync_batchnorm, revert_sync_batchnorm
     from .tuning.allocate import allocate_bits
+    from .tuning.recover import recover
     from .tuning.retarget import retarget
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "load",
     "nncf",
     "place",
+    "recover",
     "retarget",
     "revert_sync_batchnorm",
     "save",
@@ -82,6 +84,7 @@ _HOMES = {
     "analysis.verify": ["verify"],
     "placement.place": ["place"],
     "saving.save_load": ["load", "save"],
+    "tuning.recover": ["recover"],
     "tuning.retarget": ["retarget"],
     "report": ["Report"],
     "speed.accelerate": ["accelerate"],

@@ -38,7 +38,7 @@ class Report(Versioned):
 
     def __getitem__(self, name: str) -> Row:
         for row in self.rows:
-            if row["name"] == name:
+            if name in (row["name"], row.get("label")):
                 return row
         raise ExtractionError(f"No row {name!r}. {suggest(name, (r['name'] for r in self.rows))}")
 
@@ -77,7 +77,7 @@ class Report(Versioned):
         return f"<table>{table}</table>{footer}"
 
     def _cells(self) -> list[list[str]]:
-        header = list(self.rows[0]) if self.rows else ["no layers"]
+        header = shown_columns(self.rows[0]) if self.rows else ["no layers"]
         return [header, *([text_of(row[key]) for key in header] for row in self.rows)]
 
     def _footer(self) -> list[str]:
@@ -89,6 +89,11 @@ class Report(Versioned):
             elif len(value) > 1 or any("note" in figures for figures in value.values()):
                 lines += [f"{key}, {name}: {text_of(figures)}" for name, figures in value.items()]
         return skipped + lines
+
+
+def shown_columns(row: Row) -> list[str]:
+    """A label is shown in place of the name, which a toolkit may have made very long."""
+    return [key for key in row if key != "name" or "label" not in row]
 
 
 def text_of(value: Any) -> str:
@@ -103,6 +108,8 @@ def text_of(value: Any) -> str:
             return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
         case dict():
             return ", ".join(f"{key} {text_of(item)}" for key, item in value.items())
+        case [float(low), float(high)]:
+            return f"{low:.3g} to {high:.3g}"
         case tuple():
             return "x".join(map(str, value))
     return str(value)

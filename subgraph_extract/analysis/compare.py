@@ -9,6 +9,7 @@ from ..extraction import source_of
 from ..files import PathLike
 from ..graph.interpreter import Cursor
 from ..modules.block import folded
+from ..pairing.agreement import warn_if_few
 from ..pairing.layer_pair import LayerPair
 from ..pairing.model_pair import ModelPair, TraceCache
 from ..pairing.outputs import OutputMeter
@@ -63,7 +64,8 @@ def compare(
         {"name": name, "depth": depth, **meter.row()}
         for depth, (name, meter) in enumerate(meters.items())
     ]
-    return Comparison(rows, models.skipped, **outputs.summary())
+    warn_if_few(summary := outputs.summary(), "data")
+    return Comparison(rows, models.skipped, **summary)
 
 
 class _LayerMeter:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from html import escape
 from typing import Any
 
 from ..files import PathLike, replacing
-from ..report import Report, Row, text_of
+from ..report import Report, Row, shown_columns, text_of
+from .advice import LEAST_GAIN
 from .chart import Series, along_depth
 
 _GREY, _BLUE, _ORANGE = "#767676", "#0072b2", "#d55e00"
@@ -51,14 +53,18 @@ def render(quantizers: Report | None, layers: Report | None) -> str:
         parts.append(_layer_chart(sorted(layers, key=lambda row: row["depth"])))
     for title, report in (("All quantizers", quantizers), ("All layers", layers)):
         if report is not None and report.rows:
-            parts.append(f"<h2>{title}</h2><p>Click a column to sort.</p>{_table(report.rows)}")
+            parts.append(f"<h2>{title}</h2><p>Click a column to sort.</p>{table(report.rows)}")
     parts += [
         f"<p>Skipped {escape(name)}: {escape(why)}</p>" for name, why in reports[0].skipped.items()
     ]
+    return document("Quantization error", parts)
+
+
+def document(title: str, parts: list[str]) -> str:
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Quantization error</title><style>{_STYLE}</style></head><body>
-<h1>Quantization error</h1>
+<title>{title}</title><style>{_STYLE}</style></head><body>
+<h1>{title}</h1>
 {"".join(parts)}
 </body></html>
 """
@@ -89,7 +95,7 @@ def _verdict(summary: dict[str, Any]) -> str:
         said = [figures["note"]] if "note" in figures else []
         if figures.get("agreement") is not None:
             what = "the top class agrees" if "kl" in figures else "values agree"
-            said.append(f"{what} in {figures['agreement']:.1%} of cases")
+            said.append(f"{what} in {figures['agreement']:.1%} of cases{_certainty(figures)}")
         if figures.get("kl") is not None:
             said.append(f"KL divergence {figures['kl']:.3g}")
         if figures["sqnr"] is not None:
@@ -100,7 +106,15 @@ def _verdict(summary: dict[str, Any]) -> str:
             (figures["sqnr"] or -math.inf, f"<br><code>{escape(name)}</code>: {', '.join(said)}.")
         )
     worst = "".join(line for _, line in sorted(lines)[:_SHOWN])
+    worst += f"<br>{escape(summary['warning'])}" if "warning" in summary else ""
     return f'<p class="verdict {("good", "fair", "poor")[grade]}"><b>{lead}</b>{worst}</p>'
+
+
+def _certainty(figures: dict[str, Any]) -> str:
+    if "agreement_count" not in figures:  # A released report has none.
+        return ""
+    low, high = figures["agreement_interval"]
+    return f" (of {figures['agreement_count']:,}; 95% interval {low:.0%} to {high:.0%})"
 
 
 def _culprits(report: Report) -> str:
@@ -109,15 +123,36 @@ def _culprits(report: Report) -> str:
         return "<h2>What to mend</h2><p>No quantizer changes the outputs.</p>"
     items = [
         f"<li><meter value={row['share']:.3f}></meter> <b>{row['share']:.0%}</b> "
-        f"<code>{escape(row['name'])}</code>, {row['role']}{f', {bits} bits' if bits else ''}: "
-        f"<b>{row['cause']}</b><br>Try <code>{escape(row['remedy'])}</code></li>"
+        f"{_named(row)}, {row['role']}{f', {bits} bits' if bits else ''}: "
+        f"<b>{row['cause']}</b><br>{_advice(row)}</li>"
         for row in rows
         for bits in [row["bits"]]
     ]
     share = sum(row["share"] for row in rows)
-    spread = " The error is spread widely, so calibrate the whole model." if share < 0.5 else ""
-    lead = f"{len(rows)} of {len(report)} quantizers account for {share:.0%} of the error.{spread}"
-    return f"<h2>What to mend</h2><p>{lead}</p><ol>{''.join(items)}</ol>"
+    lead = f"{len(rows)} of {len(report)} quantizers account for {share:.0%} of the error."
+    note = escape(report.summary.get("note", ""))
+    return (
+        f"<h2>What to mend</h2><p>{lead} {note}</p><ol>{''.join(items)}</ol><p>Each gain was "
+        "measured alone, on the first samples. <code>recover</code> combines such changes, and "
+        "calibrates after them.</p>"
+    )
+
+
+def _advice(row: Row) -> str:
+    if (gain := row.get("gain")) is None:
+        return "No change to it was tried."
+    if gain < LEAST_GAIN:
+        return f"Leave it: switching it off was tried, and gave {gain:+.1f} dB."
+    call = f"place(model, example, {{{_label(row)!r}: None}})"
+    return f"Switching it off gained {gain:.1f} dB: <code>{escape(call)}</code>"
+
+
+def _label(row: Row) -> str:
+    return row.get("label") or row["name"]
+
+
+def _named(row: Row) -> str:
+    return re.sub("`(.*?)`", r"<code>\1</code>", escape(_label(row)))
 
 
 def _worst_layers(report: Report) -> str:
@@ -126,8 +161,8 @@ def _worst_layers(report: Report) -> str:
         f"<li><code>{escape(r['name'])}</code>: {r['isolated_sqnr']:.1f} dB</li>" for r in rows[:3]
     ]
     return (
-        "<h2>What to mend</h2><p>These layers' weights have the largest error of their own, which "
-        f"<code>calibrate</code> lowers.</p><ol>{''.join(items)}</ol><p>They need not be those "
+        "<h2>What to mend</h2><p>These layers' weights have the largest error of their own."
+        f"</p><ol>{''.join(items)}</ol><p>They need not be those "
         "that hurt the outputs. <code>sensitivity</code> names the quantizers that do, and their "
         "remedies: pass its report to <code>save_html</code>.</p>"
     )
@@ -143,7 +178,7 @@ def _quantizer_chart(rows: list[Row]) -> str:
     }
     title = "Each quantizer alone"
     lead = "<p>The model's SQNR if only this quantizer were on. The lowest points hurt most.</p>"
-    return f"<h2>{title}</h2>{lead}{along_depth(title, [row['name'] for row in rows], series)}"
+    return f"<h2>{title}</h2>{lead}{along_depth(title, list(map(_label, rows)), series)}"
 
 
 def _layer_chart(rows: list[Row]) -> str:
@@ -158,10 +193,10 @@ def _layer_chart(rows: list[Row]) -> str:
     return f"<h2>{title}</h2>{lead}{along_depth(title, [row['name'] for row in rows], series)}"
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     keys = [
         key
-        for key in rows[0]
+        for key in shown_columns(rows[0])
         if key != "remedy" and any(row[key] not in (None, "") for row in rows)
     ]
     head, cells = [], [list[str]() for _ in rows]

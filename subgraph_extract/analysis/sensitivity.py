@@ -16,6 +16,7 @@ from ..files import PathLike
 from ..graph.interpreter import evaluate
 from ..graph.node import Node
 from ..matching.quantizers import QuantizerMatch
+from ..pairing.agreement import warn_if_few
 from ..pairing.model_pair import ModelPair, TraceCache
 from ..pairing.outputs import OutputMeter
 from ..pairing.positions import MaskFunction, counted, mask_of
@@ -23,17 +24,24 @@ from ..pairing.probing import Probe, key_of
 from ..pairing.sqnr import SQNRMeter, energy
 from ..quantizers.find import constant_site
 from ..report import Report, Row
-from ..support.data import Transform, batches, labelled
+from ..support.data import Transform, batches, labelled, size_of
 from ..support.memory import on_out_of_memory
+from ..support.models import was_calibrated
 from ..support.state import measuring
+from ..support.trees import map_tensors
 from ..support.types import Data, Inputs, Model
-from . import causes, page
+from . import advice, causes, page
 
 _RUINED_SQNR, _MOST_RUINED = 6.0, 3
 """An error this large is no small change. So many of those quantizers are toggled too."""
 _EXPLAINED, _MOST_EXPLAINED = 0.8, 10
 """The worst quantizers get a cause, until they make up this share or number."""
-_OBSERVED_SAMPLES = 4
+_OBSERVED_SAMPLES, _TRIED_SAMPLES = 4, 16
+_CANCELLED_DB = 3
+_NO_SUM = (
+    "The shares do not add up: errors cancel, as they do in a calibrated model, whose layers make "
+    "up for the quantizers before them. Go by the gains, or rank the uncalibrated model."
+)
 
 
 class Sensitivity(Report):
@@ -58,24 +66,36 @@ def sensitivity(
     """A row for each quantizer, worst first.
 
     `output_sqnr` is the model's if that quantizer alone were on, and `share` is its part of the
-    sum of those errors. The worst have a `cause` and a `remedy`.
+    sum of those errors. The worst have a `cause`, and the `gain` in decibels that switching them
+    off gave in the model as it is. Those that gain have a `remedy`.
     """
     reference, quantized = source_of(float_model), source_of(quantized_model)
-    traces, study = TraceCache(reference, quantized), _Study()
+    traces, study = TraceCache(reference, quantized), Study()
+    first: list[advice.Sample] = []
     for number, (label, batch) in enumerate(labelled(batches(reference, data, transform))):
         models = traces(batch)
         counting = mask_of(batch, mask)
         models.measure(batch, label, study.outputs, counting)
         study.add(models, batch, counting, number)
+        if sum(size_of(x.inputs) for x in first) < _TRIED_SAMPLES:
+            first.append(advice.Sample(models, map_tensors(batch, Tensor.clone), label, counting))
     if not study.quantizers:
         raise ExtractionError(
             "The second model has no quantizer. Pass the float model first, then the quantized one."
         )
-    return Sensitivity(study.rows(), models.skipped, **study.outputs.summary())
+    rows, summary = study.rows(), study.outputs.summary()
+    advice.try_switching_off([row for row in rows if row["cause"]], first)
+    if was_calibrated(quantized) or study.cancels():
+        summary["note"] = _NO_SUM
+    warn_if_few(summary, "data")
+    return Sensitivity(rows, models.skipped, **summary)
 
 
-class _Study:
-    def __init__(self) -> None:
+class Study:
+    """If `uncalibrated`, weights count as the float ones would, rounded to their grids."""
+
+    def __init__(self, uncalibrated: bool = False) -> None:
+        self.uncalibrated = uncalibrated
         self.quantizers: dict[str, QuantizerMatch] = {}
         self.outputs, self.signal = OutputMeter(), 0.0
         self.noise: dict[Hashable, float] = defaultdict(float)
@@ -86,9 +106,7 @@ class _Study:
         self._probes: dict[ModelPair, Probe] = {}
 
     def add(self, models: ModelPair, batch: Inputs, mask: Tensor | None, seed: int) -> None:
-        if models not in self._probes:
-            self._probes[models] = self._probe(models)
-        probe, inputs = self._probes[models], models.inputs(batch)[1]
+        probe, inputs = self.probe(models), models.inputs(batch)[1]
 
         def observe(name: Any, y: Tensor, error: Tensor) -> None:
             if name not in self.local and y.numel():
@@ -106,6 +124,14 @@ class _Study:
             )
         self.signal += probe.signal(outputs, mask)
 
+    def cancels(self) -> bool:
+        """Whether the whole error is far below the sum of its parts."""
+        whole, parts = (
+            self.outputs.worst_part_sqnr,
+            SQNRMeter(self.signal, sum(self.noise.values())),
+        )
+        return whole is not None and whole > max(parts.sqnr, 0) + _CANCELLED_DB
+
     def rows(self) -> list[Row]:
         total, explained, rows = sum(self.noise.values()), 0.0, list[Row]()
         order = {name: depth for depth, name in enumerate(self.quantizers)}
@@ -119,6 +145,7 @@ class _Study:
             rows.append(
                 {
                     "name": name,
+                    "label": match.label,
                     "role": match.role,
                     "bits": grid and grid.bits,
                     "output_sqnr": SQNRMeter(self.signal, self.noise[name]).sqnr
@@ -127,6 +154,7 @@ class _Study:
                     "share": share,
                     "cause": cause,
                     "remedy": remedy,
+                    "gain": None,
                     "depth": order[name],
                     "note": note
                     if measured
@@ -136,8 +164,10 @@ class _Study:
             explained += share
         return rows
 
-    def _probe(self, models: ModelPair) -> Probe:
-        probe = Probe(models)
+    def probe(self, models: ModelPair) -> Probe:
+        if models in self._probes:
+            return self._probes[models]
+        probe = self._probes[models] = Probe(models)
         for name, match in models.programs[1].quantizers.items():
             self.quantizers.setdefault(name, match)
             for (user, used), site in zip(match.uses, match.sites, strict=False):
@@ -145,6 +175,9 @@ class _Study:
                 if key == "bias" and key in floats and site.source is not None:
                     rounding = evaluate(used) - evaluate(site.source)
                     probe.changes[user][name] = {"bias": floats["bias"] + rounding}
+                elif key in floats and self.uncalibrated and match.tensor is used:
+                    grid, value = match.quantizer.grid, floats[key]
+                    probe.changes[user][name] = {key: grid.snap(value) if grid else evaluate(used)}
                 elif key is not None and key in floats:
                     probe.changes[user][name] = {key: evaluate(used)}
                     if key == "weight" and "bias" in floats:  # Calibration corrects it there.
@@ -169,7 +202,7 @@ class _Study:
             y, error = counted(y, mask), counted(error, mask)
         self.local[name] = SQNRMeter(energy(y), energy(error)).sqnr
         if match.role == "activation":
-            self.diagnoses[name] = causes.diagnose_activation(name, grid, y, error)
+            self.diagnoses[name] = causes.diagnose_activation(match.label, grid, y, error)
         elif match.role == "weight" and pair is not None:
             layer = pair.quantized
             weight = probe.floats[layer.node]["weight"]
@@ -181,7 +214,7 @@ class _Study:
                 layer.layer.grid, weight, change, errors, layer.op.output_axis
             )
         else:
-            self.diagnoses[name] = causes.diagnose_constant(name, grid)
+            self.diagnoses[name] = causes.diagnose_constant(match.label, grid)
 
 
 def _unquantized_bias(layer: Node, otherwise: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from tqdm.auto import tqdm
 
 from ..errors import check_choice, check_names
 from ..extraction import source_of
+from ..files import PathLike
+from ..pairing.agreement import warn_if_few
 from ..pairing.model_pair import TraceCache
 from ..pairing.positions import MaskFunction
 from ..report import Report, Row
@@ -18,7 +20,8 @@ from ..support.data import Transform, batches
 from ..support.memory import on_out_of_memory
 from ..support.models import device_of
 from ..support.state import measuring
-from ..support.types import Data, Model
+from ..support.types import Data, Inputs, Model
+from .journal import Journal
 from .judge import judge
 from .pipeline import Pipeline
 from .rows import undone
@@ -43,30 +46,54 @@ def calibrate(
     mask: MaskFunction = None,
     memory_budget: int = 2**31,
     progress: bool = True,
+    resume: PathLike | None = None,
 ) -> Any:
     """A better copy of the quantized model, with a `calibration_report`.
 
     `steps` may also have "scales", of weights, and "ranges", of activations. `layers` takes names
     and globs. Results are judged on `validation_data`, or else on samples held out from `data`.
-    Activations and Hessians stay within `memory_budget` bytes. Under `torch.distributed`, every
-    rank must call this, and each gets the same model.
+    Activations and Hessians stay within `memory_budget` bytes. Finished layers go into the folder
+    `resume`, from which a stopped run goes on. Under `torch.distributed`, every rank must call
+    this, and each gets the same model.
     """
     steps = check_names("steps", steps)
     for step in steps:
         check_choice("Each of steps", step, STEPS)
     reference = source_of(float_model)
+    given = None if validation_data is None else batches(reference, validation_data, transform)
+    options = mask, memory_budget, progress, resume
+    fitted = batches(reference, data, transform)
+    result = calibrated(float_model, quantized_model, fitted, given, steps, layers, *options)
+    warn_if_few(result.calibration_report.summary, "validation_data", "_after")
+    return result
+
+
+def calibrated(
+    float_model: Model,
+    quantized_model: Model,
+    data: Iterator[Inputs],
+    validation: Iterator[Inputs] | None,
+    steps: Sequence[str],
+    layers: Sequence[str] | None,
+    mask: MaskFunction,
+    memory_budget: int,
+    progress: bool,
+    resume: PathLike | None,
+) -> Any:
+    """`calibrate`, on batches that were checked."""
     with loading(float_model, quantized_model, mask, memory_budget) as samples:
-        given = None if validation_data is None else batches(reference, validation_data, transform)
         layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
-        samples.load(batches(reference, data, transform), given, augment=Scales in layer_steps)
+        samples.load(data, validation, augment=Scales in layer_steps)
         pipeline, rows = Pipeline(samples, layers, memory_budget), list[Row]()
-        range_rows: list[Row] = []
+        options = {"steps": sorted(steps), "layers": pipeline.names, "budget": memory_budget}
+        journal, range_rows = Journal(resume, samples, **options), list[Row]()
         if Ranges.name in steps:
-            grids, range_rows = Ranges(samples, None if layers is None else pipeline.names).solve()
+            ranges = Ranges(samples, None if layers is None else pipeline.names)
+            grids, range_rows = journal.keep("", ranges.solve)
             pipeline.take_grids(grids)
         for name in with_progress(pipeline.names if layer_steps else [], "Calibrating", progress):
-            rows += pipeline.fit_layer(name, layer_steps)
-        rows += range_rows
+            rows += pipeline.fit_layer(name, layer_steps, journal)
+        rows = [pipeline.labelled(row) for row in rows + range_rows]
         pipeline.write(result := samples.copy_of(quantized_model))
         before, after, helps = judge(samples, result)
         if not helps:

@@ -20,6 +20,7 @@ from ..report import Row
 from ..support import ranks
 from ..support.types import Model
 from .hessian import Blocking
+from .journal import Journal
 from .objective import Example
 from .problem import LayerProblem, LayerStep
 from .samples import Batch, Samples
@@ -48,16 +49,25 @@ class Pipeline:
     def problem(self, name: str, steps: Sequence[type[LayerStep]]) -> LayerProblem:
         return LayerProblem(*self.layers[name], steps, self.blockings[name])
 
-    def fit_layer(self, name: str, steps: Sequence[type[LayerStep]]) -> list[Row]:
+    def fit_layer(self, name: str, steps: Sequence[type[LayerStep]], journal: Journal) -> list[Row]:
         """A row for each of its calls."""
         samples, shortcuts = self.samples, any(step.follows_shortcuts for step in steps)
         fitted = functools.partial(self.examples, name, samples.chosen(False), shortcuts)
         holdout = functools.partial(self.examples, name, samples.chosen(True), shortcuts)
         problem = self.problem(name, steps)
-        blocks, row = problem.solve(fitted, holdout if samples.held_out_count else None)
-        self.take_blocks(name, blocks)
+        solve = functools.partial(
+            problem.solve, fitted, holdout if samples.held_out_count else None
+        )
+        changes, row = journal.keep(name, solve)
+        self.take_blocks(name, {} if changes is None else problem.blocks_with(changes))
         note = row["note"] or f"calibrated together with {name!r}"
         return [row, *(row | {"name": x.name, "note": note} for x in problem.matches[1:])]
+
+    def labelled(self, row: Row) -> Row:
+        """A layer's name is in the model's own words already."""
+        found = (x.programs[1].quantizers.get(row["name"]) for x in self.routes)
+        label = next((match.label for match in found if match), row["name"])
+        return {"name": row["name"], "label": label} | row
 
     def take_blocks(self, name: str, blocks: dict[str, Block]) -> None:
         self.edits |= blocks

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ from .objective import Example, Objective
 from .rows import report_row
 
 Examples = Callable[[], Iterable[Example]]
+Changes = dict[str, Any]
+"""Those fields of a `Candidate` in which it differs from the layer as it is."""
 
 
 class Candidate(NamedTuple):
@@ -103,13 +105,13 @@ class LayerProblem:
                 f"its Hessian was cut into {blocking.count} blocks, to fit memory_budget"
             )
 
-    def solve(self, fitted: Examples, holdout: Examples | None) -> tuple[dict[str, Block], Row]:
-        """A better block for each call, if there is one, and the report's row."""
+    def solve(self, fitted: Examples, holdout: Examples | None) -> tuple[Changes | None, Row]:
+        """What makes the layer better, if anything does, and the report's row."""
         if self.steps and not self.goal.fit(fitted()):
             self.steps = []
             self.notes.append("none of the fitted samples reach it")
         if not self.steps:
-            return {}, self._row(self.current, None, None)
+            return None, self._row(self.current, None, None)
         self._judged, self.can_choose = holdout or fitted, holdout is not None
         candidates = self._candidates()
         meters = self.judge(candidates)
@@ -120,9 +122,17 @@ class LayerProblem:
         blocks = self.blocks_for(chosen) if chosen.steps else {}
         check = functools.partial(self.check_storable, blocks)
         if chosen.grid is self.current.grid and not self._passes(self._names(chosen), check):
-            return {}, self._row(self.current, meters[0].sqnr, meters[0].sqnr)
+            return None, self._row(self.current, meters[0].sqnr, meters[0].sqnr)
         figures = (meters[0].sqnr, meters[best].sqnr) if meters[0].signal else (None, None)
-        return blocks, self._row(chosen, *figures)
+        changes = {
+            field: new
+            for field in ("matrix", "grid", "bias")
+            if (new := getattr(chosen, field)) is not getattr(self.current, field)
+        }
+        return changes if chosen.steps else None, self._row(chosen, *figures)
+
+    def blocks_with(self, changes: Changes) -> dict[str, Block]:
+        return self.blocks_for(self.current._replace(**changes))
 
     def judge(self, candidates: list[Candidate]) -> list[SQNRMeter]:
         return self.goal.judge(self._judged, [(x.matrix, x.bias) for x in candidates])

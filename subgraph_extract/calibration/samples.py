@@ -60,13 +60,17 @@ class Samples:
         self._keys = map(str, itertools.count())
 
     def load(
-        self, data: Iterator[Inputs], validation: Iterator[Inputs] | None, augment: bool
+        self,
+        data: Iterator[Inputs],
+        validation: Iterator[Inputs] | None,
+        augment: bool,
+        enough: int = 16,
     ) -> None:
         """With `augment`, images are also fitted flipped and enlarged, if they are too few."""
         self._read(data, held_out=False)
         self._has_validation = validation is not None
         if validation is None:
-            self._hold_out()
+            self._hold_out(enough)
         else:
             self._read(validation, held_out=True)
         self._count()
@@ -168,12 +172,12 @@ class Samples:
                     self._add(map_tensors(inputs, change), batch.label, held_out=False)
                     self.batches[-1].augmented = True
 
-    def _hold_out(self) -> None:
-        """A quarter of the samples, or an eighth where there are many."""
+    def _hold_out(self, enough: int) -> None:
+        """A quarter of the samples, or an eighth where that is `enough`."""
         mine = [(b.seed, ranks.rank(), number, b.size) for number, b in enumerate(self.batches)]
         everyones = sorted(entry for entries in ranks.gather(mine) for entry in entries)
         total = sum(entry[-1] for entry in everyones)
-        wanted = min(total // 4, max(16, total // 8))
+        wanted = min(total // 4, max(enough, total // 8))
         for _, rank, number, size in (
             everyones[:-1] if len(everyones) >= _ENOUGH_BATCHES else everyones[:1]
         ):

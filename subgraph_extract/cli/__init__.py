@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 import sys
@@ -18,7 +19,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 on a parity failure and 2 on bad input."""
+    """Returns 0 on success, 1 on a failed proof or a missed target, and 2 on bad input."""
     try:
         return _main(argv)
     except _Terminated:
@@ -46,6 +47,8 @@ def _main(argv: Sequence[str] | None) -> int:
         report = run(options)
     if report is None:
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         print(report.to_json() if options.json else report, flush=True)
     except OSError:  # Or Python would try to write it again as it exits.

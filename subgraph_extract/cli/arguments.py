@@ -6,16 +6,21 @@ import argparse
 import math
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import ExtractionError, suggest
 from ..runtimes import NAMES as RUNTIMES
 from .config import SECTIONS, read_config
+from .paths import check_paths, path
 
 MAX_ELEMENTS = 2**26
 
 _COMMANDS = {
+    "ship": (
+        "Take a model to a proved ONNX file, for a runtime and an accuracy.",
+        "timm:mobilenetv2_100 --pretrained --quantize int8 --data images --runtime onnxruntime "
+        "--agreement 0.93 --output model.onnx",
+    ),
     "list": ("Show the layers.", "timm:resnet18 --pretrained"),
     "extract": (
         "Write blocks as standalone files.",
@@ -38,12 +43,20 @@ _COMMANDS = {
         "timm:resnet18 --pretrained --quantize w4a8 --data images --output calibrated.pt "
         "--steps ranges scales rounding bias",
     ),
+    "retarget": (
+        "Put the quantizers where a runtime fuses them.",
+        "timm:resnet18 --pretrained --quantize int8 --data images --runtime onnxruntime "
+        "--output placed.safetensors",
+    ),
     "export": (
         "Write a whole model as ONNX, and prove the file.",
         "timm:resnet18 --checkpoint calibrated.pt --data images --output model.onnx",
     ),
     "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
 }
+_NEEDED = dict.fromkeys(("extract", "calibrate", "export"), ("output",)) | dict.fromkeys(
+    ("retarget", "ship"), ("runtime", "output")
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,7 +72,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command = commands[options.command]
         known = {a.dest: a for each in (*commands.values(), command) for a in each._actions}
         known = {key: action for key, action in known.items() if key not in ("help", "config")}
-        textual = [key for key, a in known.items() if a.nargs != 0 and a.type in (None, Path)]
+        textual = [key for key, a in known.items() if a.nargs != 0 and a.type in (None, path)]
         config, defaults = read_config(options.config, textual), {}
         for key, value in config.items():
             if key in SECTIONS:
@@ -70,12 +83,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 )
             elif value is not None:
                 defaults[key] = _converted(known[key], value)
+        own = {action.dest for action in command._actions}  # It may serve other commands too.
+        defaults = {key: value for key, value in defaults.items() if key in own}
         command.set_defaults(**defaults, sections=options.sections)
         options = parser.parse_args(argv)
     if options.model is None and "model" not in options.sections:
         raise ExtractionError("Name a MODEL, such as timm:resnet18, or give one in --config.")
-    if options.command in ("extract", "calibrate", "export") and options.output is None:
-        raise ExtractionError(f"{options.command} needs --output.")
+    for flag in _NEEDED.get(options.command, ()):
+        if getattr(options, flag) is None:
+            raise ExtractionError(f"{options.command} needs --{flag}.")
+    if options.command == "ship" and (options.agreement is None) == (options.output_sqnr is None):
+        raise ExtractionError("ship needs one target: --agreement or --output-sqnr.")
+    check_paths(options)
     return options
 
 
@@ -98,6 +117,19 @@ def count(text: str) -> int:
     return int(text)
 
 
+def share(text: str) -> float:
+    number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < number <= 1:
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a share like 0.95 or 95%")
+    return number
+
+
+def decibels(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a number like 30")
+    return number
+
+
 def axis(text: str) -> tuple[int, str]:
     if not (found := re.fullmatch(r"([0-9]):(\w+)", text)):
         raise argparse.ArgumentTypeError(f"{text[:60]!r} is not an axis and a name, like 2:height")
@@ -115,7 +147,7 @@ def _converted(action: argparse.Action, value: Any) -> Any:
         items = value if several and isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items) and action.type is not shape:
             raise argparse.ArgumentTypeError("it must be a plain value")
-        if any(isinstance(item, float) for item in items) and action.type in (None, Path):
+        if any(isinstance(item, float) for item in items) and action.type in (None, path):
             raise argparse.ArgumentTypeError("a name that looks like a number needs quotes")
         items = [(action.type or str)(str(item)) for item in items]  # type: ignore[operator]
         if action.choices and any(item not in action.choices for item in items):
@@ -133,12 +165,12 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     }
     parser = _Parser(
         prog="subgraph-extract",
-        description="Cut layers out of PyTorch models, prove them equal, and calibrate them.",
+        description="Make quantized PyTorch models accurate and fast, and prove the files.",
         epilog="\n".join(
             [
                 "examples:",
                 *examples.values(),
-                "\nExit status: 0 success, 1 parity failure, 2 bad input.",
+                "\nExit status: 0 success, 1 a failed proof or a missed target, 2 bad input.",
             ]
         ),
         **style,
@@ -165,7 +197,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--config",
-        type=Path,
+        type=path,
         metavar="FILE",
         help="YAML or JSON; flags override it; it imports the code that it names",
     )
@@ -178,7 +210,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
         help="download timm's or torchvision's weights",
     )
     add(
-        "--checkpoint", type=Path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint"
+        "--checkpoint", type=path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint"
     )
     add("--checkpoint-key", metavar="KEY", help="the entry that holds the weights, such as ema")
     add(
@@ -201,7 +233,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--data",
-        type=Path,
+        type=path,
         metavar="PATH",
         help="a folder of images, a file of tensors, or text for an hf: model",
     )
@@ -223,19 +255,37 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
     if name == "extract":
         add("--format", choices=["pt2", "onnx"], default="pt2")
         add("--region", nargs="+", metavar="MODULE", help="write each of these modules as one file")
-        add("--output", type=Path, metavar="DIR")
-    if name in ("compare", "sensitivity", "calibrate", "export"):
-        what = "an NNCF checkpoint or .pt2 file, in place of --quantize"
-        add("--quantized", type=Path, metavar="FILE", help=what)
+        add("--output", type=path, metavar="DIR")
+    if name in ("compare", "sensitivity", "calibrate", "retarget", "export", "ship"):
+        what = "a quantized checkpoint or .pt2 file, in place of --quantize"
+        add("--quantized", type=path, metavar="FILE", help=what)
     if name == "compare":
         columns = ["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"]
         add("--sort", metavar="COLUMN", choices=columns, help="%(choices)s: worst first")
     if name in ("compare", "sensitivity"):
-        add("--html", type=Path, metavar="FILE", help="also write a page that says what to mend")
+        add("--html", type=path, metavar="FILE", help="also write a page that says what to mend")
     if name == "calibrate":
         _add_calibration(add)
     if name == "export":
         _add_export(add)
+    if name in ("retarget", "ship"):
+        add("--runtime", choices=RUNTIMES)
+        add(
+            "--output", type=path, metavar="FILE", help="ONNX" if name == "ship" else "a checkpoint"
+        )
+    if name == "ship":
+        add("--agreement", type=share, metavar="SHARE", help="with the float model's top class")
+        add("--output-sqnr", type=decibels, metavar="DB", help="for a model that is no classifier")
+        add("--html", type=path, metavar="FILE", help="also write a page with every step's report")
+    if name in ("export", "ship"):
+        what = "beside the batch, such as 2:height 3:width"
+        add("--dynamic-axes", type=axis, nargs="+", metavar="AXIS:NAME", help=what)
+    if name in ("calibrate", "ship"):
+        what = "to judge on, in place of samples held out from --data"
+        add("--validation-data", type=path, metavar="PATH", help=what)
+        add(
+            "--resume", type=path, metavar="DIR", help="keep finished work there, and go on from it"
+        )
     if name not in ("list", "verify", "profile"):
         add("--overwrite", action="store_true", help="replace files that exist")
 
@@ -257,32 +307,19 @@ def _add_calibration(add: Callable[..., Any]) -> None:
     )
     add("--bit-choices", type=count, nargs="+", metavar="N", help="for that (default 2 3 4 5 6 8)")
     add(
-        "--validation-data",
-        type=Path,
-        metavar="PATH",
-        help="to judge on, in place of samples held out from --data",
-    )
-    add(
         "--memory-budget",
         type=count,
         default=2048,
         metavar="MIB",
         help="for Hessians and activations; the rest of those wait on disk (default 2048)",
     )
-    add("--output", type=Path, metavar="FILE", help="an NNCF checkpoint; .pt2 for a .pt2 model")
+    add("--output", type=path, metavar="FILE", help="a checkpoint; .pt2 for a .pt2 model")
 
 
 def _add_export(add: Callable[..., Any]) -> None:
-    add("--output", type=Path, metavar="FILE")
+    add("--output", type=path, metavar="FILE")
     add("--unsigned", action="store_true", help="also for symmetric activations")
     add("--runtime", choices=RUNTIMES, help="write the file for it, and prove it there")
-    add(
-        "--dynamic-axes",
-        type=axis,
-        nargs="+",
-        metavar="AXIS:NAME",
-        help="beside the batch, such as 2:height 3:width",
-    )
     add(
         "--no-int4",
         action="store_true",

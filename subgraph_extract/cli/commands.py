@@ -6,14 +6,12 @@ import argparse
 import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from .. import runtimes
 from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.sensitivity import sensitivity
@@ -22,7 +20,6 @@ from ..calibration.calibrate import calibrate
 from ..errors import ExtractionError
 from ..extraction import extract_model, layer_report, program_of
 from ..matching.names import pick_layers
-from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.build import build_block
 from ..report import Report
@@ -48,7 +45,9 @@ def run(options: argparse.Namespace) -> Report | None:
         "verify": _verify,
         "compare": _compare,
         "sensitivity": _sensitivity,
+        "retarget": _retarget,
         "export": _export,
+        "ship": _ship,
         "profile": _profile,
     }
     return commands[options.command](job) if first else None
@@ -60,7 +59,6 @@ def _list(job: Job) -> Report:
 
 def _extract(job: Job) -> Report:
     options = job.options
-    outputs.check_free(options.output / outputs.MANIFEST, options.overwrite)
     blocks, skipped = _blocks(job) if options.layers or not options.region else ({}, {})
     items = {name: outputs.block_item(block) for name, block in blocks.items()}
     if options.region:
@@ -89,68 +87,56 @@ def _profile(job: Job) -> Report:
 
 def _compare(job: Job) -> Report:
     options = job.options
-    if options.html:
-        outputs.check_free(options.html, options.overwrite)
     report = compare(*job.twins(), _shown(job, "Comparing"))
     if options.sort:
         report = report.sorted(options.sort, descending=options.sort == "mean_shift")
     if options.html:
         has_quantizers = program_of(job.quantized, job.example).quantizers
         blame = sensitivity(*job.twins(), _shown(job, "Probing")) if has_quantizers else None
-        report.save_html(_in_its_folder(options.html), blame)
+        report.save_html(outputs.in_its_folder(options.html), blame)
     return report
 
 
 def _sensitivity(job: Job) -> Report:
     options = job.options
-    if options.html:
-        outputs.check_free(options.html, options.overwrite)
     report = sensitivity(*job.twins(), _shown(job, "Probing"))
     if options.html:
-        report.save_html(_in_its_folder(options.html))
+        report.save_html(outputs.in_its_folder(options.html))
     return report
 
 
 def _export(job: Job) -> Report:
-    from ..export import onnx_file
     from ..proof.verify_onnx import verify_onnx
 
-    options, model = job.options, job.quantized
-    outputs.check_free(options.output, options.overwrite)
-    outputs.check_free(options.output.with_name(f"{options.output.name}.data"), options.overwrite)
-    runtime = runtimes.named(options.runtime or "onnxruntime")
-    if runtime.session.device == "cpu":
-        runtime.session.imported()
+    options, runtime = job.options, job.runtime()
     flags = {"int4": options.no_int4, "signed": options.unsigned}
-    types: Any = {key: False for key, is_off in flags.items() if is_off}
-    whole = select(program_of(model, job.example), [""], [""])
-    inputs, axes = list(whole.inputs), dict(options.dynamic_axes or ())
-    onnx_file.export_onnx(
-        model,
-        job.example,
-        _in_its_folder(options.output),
-        batchnorm=options.batchnorm,
-        input_names=inputs,
-        output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
-        dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
-        runtime=options.runtime,
-        **types,
-    )
-    return verify_onnx(model, job.example, options.output, runtime=runtime.name)
+    types = {key: False for key, is_off in flags.items() if is_off}
+    outputs.write_onnx(job.quantized, job.example, options, batchnorm=options.batchnorm, **types)
+    return verify_onnx(job.quantized, job.example, options.output, runtime=runtime)
+
+
+def _retarget(job: Job) -> Report:
+    from ..tuning.retarget import retarget
+
+    if job.options.output.suffix in (".pt2", ".onnx"):
+        raise ExtractionError("retarget writes a checkpoint. Name it like placed.safetensors.")
+    model: Any = retarget(*job.twins(), job.batches, runtime=job.runtime(), progress=os.isatty(2))
+    write_checkpoint(model, outputs.in_its_folder(job.options.output))
+    return model.retarget_report
+
+
+def _ship(job: Job) -> Report:
+    from .ship import ship
+
+    return ship(job)
 
 
 def _shown(job: Job, title: str) -> Any:
     return tqdm(job.batches, title, unit="batch", disable=None)
 
 
-def _in_its_folder(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
 def _calibrate(job: Job) -> Report:
     options = job.options
-    outputs.check_free(options.output, options.overwrite)
     reference, quantized = job.twins()
     exported = isinstance(quantized, torch.fx.GraphModule)
     if exported != (options.output.suffix == ".pt2"):
@@ -178,12 +164,13 @@ def _calibrate(job: Job) -> Report:
         steps=options.steps,
         layers=options.layers,
         validation_data=validation,
+        resume=options.resume,
         **shared,
     )
     if ranks.rank() == 0 and exported:
-        outputs.write_program(model, job.example, _in_its_folder(options.output))
+        outputs.write_program(model, job.example, outputs.in_its_folder(options.output))
     elif ranks.rank() == 0:
-        write_checkpoint(model, _in_its_folder(options.output), job.group_size)
+        write_checkpoint(model, outputs.in_its_folder(options.output), job.group_size, job.example)
     report = model.calibration_report
     if allocation is not None:
         bits = {row["name"]: row["bits"] for row in allocation}

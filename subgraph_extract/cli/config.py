@@ -18,6 +18,7 @@ from ..errors import ExtractionError, suggest
 
 SECTIONS = ("model", "dataset", "dataloader")
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 10_000, 32
+_TOO_LARGE = f"it is past the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep"
 _GUESSED_TYPES = (":int", ":float", ":bool", ":timestamp")
 _TEXTUAL_ARGUMENT = re.compile(r"type|root|path|name|\w+_(root|path|dir|folder|file|name)")
 
@@ -71,6 +72,12 @@ def _load_yaml(text: str, textual: Collection[str]) -> Any:
             return [value for _, value in node.value]
         return node.value if isinstance(node, yaml.SequenceNode) else []
 
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _Loader)):  # It stops early on a huge file.
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if count > 3 * MAX_VALUES or depth > 2 * MAX_DEPTH:
+            raise ValueError(_TOO_LARGE)
     loader = _Loader(text)
     root = loader.get_single_node()
     _check_size(root, parts)
@@ -101,7 +108,7 @@ def _check_size(root: Any, parts: Callable[[Any], list[Any]]) -> None:
     while pending:
         value, depth = pending.pop()
         if (count := count + 1) > MAX_VALUES or depth > MAX_DEPTH:
-            raise ValueError(f"it is past the limit of {MAX_VALUES:,} values, {MAX_DEPTH} deep")
+            raise ValueError(_TOO_LARGE)
         pending += [(part, depth + 1) for part in parts(value)]
 
 

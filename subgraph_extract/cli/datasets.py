@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from ..errors import ExtractionError, quoted
+from ..report import text_of
 from ..saving.tensor_files import read_tensors
 from ..support import ranks
-from ..support.trees import map_tensors
+from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .config import construct, locate, split
 from .images import MEAN, STD, ImageFolder, normalised
@@ -40,6 +41,7 @@ class Batches:
     ) -> None:
         self.model, self.device, self.limit = model, device, options.samples or _SAMPLES
         self.dataset = _dataset(options, model, shape)
+        self.asked = None if _is_text(options.data) else options.input_shape
         if hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__"):
             size = len(self.dataset)
             if not size:
@@ -71,11 +73,24 @@ class Batches:
         mine = [i for i in range(len(self.dataset)) if i // batch % ranks.size() == ranks.rank()]
         return self._from(Subset(self.dataset, mine))
 
+    def _check(self, number: int, tensors: list[Tensor]) -> None:
+        for x in tensors[:1]:
+            if not x.isfinite().all():
+                raise ExtractionError(
+                    f"Batch {number} of the data holds NaN or infinity. Remove or repair it."
+                )
+            if self.asked and x.shape[1:] != self.asked[1:]:
+                raise ExtractionError(
+                    f"The data's samples are {text_of(tuple(x.shape[1:]))}, and --input-shape says "
+                    f"{text_of(self.asked[1:])}. Resize the data, or leave the flag out."
+                )
+
     def _from(self, dataset: Any) -> Iterator[Any]:
         loader = construct("the dataloader", self.loader, {"dataset": dataset, **self.arguments})
         try:
-            for _, batch in zip(range(len(self)), loader, strict=False):
+            for number, batch in zip(range(len(self)), loader, strict=False):
                 batch = batch[0] if isinstance(batch, list | tuple) else batch
+                self._check(number, tensors_in(batch))
                 yield as_inputs(self.model, map_tensors(batch, lambda x: x.to(self.device)))
         except Exception as error:  # From a worker, its message has a traceback in front.
             last = str(error).strip().rpartition("\n")[2].rpartition("ExtractionError: ")[2]
@@ -92,14 +107,18 @@ def as_inputs(model: nn.Module, batch: Any) -> Any:
     return batch
 
 
+def _is_text(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in _TEXT_SUFFIXES and not path.is_dir()
+
+
 def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
-    if options.data is not None and options.data.suffix.lower() in _TEXT_SUFFIXES:
+    if _is_text(options.data):
         if getattr(model, "main_input_name", None) != "input_ids":
             raise ExtractionError(
                 f"{options.data} is text, which is for hf: models that take tokens."
             )
-        length = shape[-1] if shape else hugging_face.TOKENS
-        return TensorDataset(hugging_face.token_runs(model, options.data, length))
+        length, count = shape[-1] if shape else hugging_face.TOKENS, options.samples or _SAMPLES
+        return TensorDataset(hugging_face.token_runs(model, options.data, length, count))
     if options.data is None:
         kind, arguments = split("dataset", options.sections["dataset"])
     else:
@@ -148,8 +167,9 @@ def _samples(parts: list[Tensor], model: nn.Module, shape: tuple[int, ...] | Non
 
 def _tensors(path: str | Path) -> list[Tensor]:
     """A file's tensor, or those of its list, without labels."""
-    path = Path(path)
-    content = np.load(path) if path.suffix.lower() in (".npy", ".npz") else read_tensors(path)
+    is_numpy = (path := Path(path)).suffix.lower() in (".npy", ".npz")
+    remedy = "Data must be plain tensors: save it as torch.save(samples, path)."
+    content = np.load(path) if is_numpy else read_tensors(path, remedy=remedy)
     if isinstance(content, Mapping):
         keys = [key for key in _INPUT_KEYS if key in content][:1] or list(content)
         if len(keys) != 1:

@@ -14,6 +14,7 @@ from ..support.inputs import Spec
 from ..support.models import is_a
 
 TOKENS = 256
+_LETTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**20
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
@@ -62,8 +63,11 @@ def as_inputs(model: Any, x: Tensor) -> dict[str, Tensor]:
     return inputs
 
 
-def token_runs(model: Any, path: Path, length: int) -> Tensor:
-    """The text's tokens in rows of `length`, or in one shorter row."""
+def token_runs(model: Any, path: Path, length: int, count: int) -> Tensor:
+    """The text's tokens in rows of `length`, or in one shorter row.
+
+    Of a long text, only enough pieces for `count` rows are tokenized, spread over all of it.
+    """
     try:
         text = path.read_text(encoding="utf-8-sig")
         name = model.config.name_or_path
@@ -72,7 +76,14 @@ def token_runs(model: Any, path: Path, length: int) -> Tensor:
         raise ExtractionError(f"{path} is not UTF-8 text: {error.reason}. Save it so.") from error
     except (OSError, ValueError) as error:
         raise ExtractionError(f"Cannot turn {path} into tokens: {error}") from error
-    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    options = {"add_special_tokens": False, "verbose": False}
+    size = _LETTERS_PER_TOKEN * length
+    if len(text) > max(count * size, _SHORT_TEXT):
+        starts = (len(text) * number // count for number in range(count))
+        rows = [tokenizer(text[n : n + size], **options)["input_ids"][1:] for n in starts]
+        if whole := [row[:length] for row in rows if len(row) >= length]:
+            return torch.tensor(whole)
+    ids = torch.tensor(tokenizer(text, **options)["input_ids"])
     if len(ids) < 2:
         raise ExtractionError(f"{path} holds no text, or the model's folder has no tokenizer.")
     length = min(length, len(ids))

@@ -44,6 +44,7 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             raise ExtractionError(f"The shape {shape} is past the limit of {MAX_PIXELS:,} pixels.")
         if crop_pct is not None and not 0.1 <= crop_pct <= 2:
             raise ExtractionError(f"crop_pct must be from 0.1 to 2, not {crop_pct}.")
+        check_choice("crop_mode", crop_mode, ("center", "squash", "border"))
         check_choice("interpolation", interpolation, tuple(_FILTERS))
         self.shape, self.mean, self.std = tuple(shape), mean, std
         self.crop_pct, self.crop_mode, self.filter = crop_pct, crop_mode, _FILTERS[interpolation]
@@ -59,7 +60,12 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
     def __getitem__(self, index: int) -> Tensor:
         path, (channels, height, width) = self.paths[index], self.shape
         try:
-            with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            # Given a name, Pillow maps a plain TIFF to memory, and misreads a turned one.
+            with (
+                warnings.catch_warnings(action="ignore"),
+                path.open("rb") as raw,
+                Image.open(raw) as file,
+            ):
                 if file.width * file.height > MAX_PIXELS:
                     raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
                 upright = _eight_bit(ImageOps.exif_transpose(file), file.format)
@@ -77,13 +83,19 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             return ImageOps.fit(image, (width, height), self.filter)
         size = [int(side / self.crop_pct + 1e-9) for side in (width, height)]
         if self.crop_mode != "squash":
-            zoom = max(size[0] / image.width, size[1] / image.height)
+            fit = min if self.crop_mode == "border" else max
+            zoom = fit(size[0] / image.width, size[1] / image.height)
             size = [int(side * zoom + 1e-9) for side in image.size]
         if size[0] * size[1] > MAX_PIXELS:
             raise ValueError("it is too long and narrow")
         left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
         scaled = image.resize((size[0], size[1]), self.filter)
-        return scaled.crop((left, top, left + width, top + height))
+        fill = [round(255 * x) for x in self.mean][: len(image.getbands())]
+        result = Image.new(
+            image.mode, (width, height), tuple(fill) if self.crop_mode == "border" else 0
+        )
+        result.paste(scaled, (-left, -top))
+        return result
 
 
 def normalised(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -103,7 +115,9 @@ def _images_in(folder: Path, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
     for path in folder.iterdir():
         if path.name.startswith((".", "__MACOSX")):
             continue
-        if path.suffix.lower() in _SUFFIXES and path.is_file():
+        if path.is_symlink() and not path.exists():
+            warnings.warn(f"{path} is a broken link, to {path.readlink()}.", stacklevel=2)
+        elif path.suffix.lower() in _SUFFIXES and path.is_file():
             yield path
         yield from _images_in(path, (*outer, folder.resolve()))
 

@@ -4,32 +4,43 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections import deque
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import ExtractionError
+from .. import runtimes
+from ..errors import ExtractionError, first_line
+from ..extraction import program_of
+from ..report import text_of
 from ..saving.checkpoints import Checkpoint, read_checkpoint, restore
 from ..saving.nncf_models import compress
 from ..support.inputs import Spec, sample
+from ..support.memory import raise_if_out_of_memory
 from ..support.models import clone
-from ..support.trees import map_tensors
+from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .datasets import Batches, as_inputs
 from .devices import resolve_device
 from .models import build_model, known_inputs, load_program
-from .quantize import quantize
+from .quantize import quantize, quantize_for_runtimes
 
 
 class Job:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.device = options, resolve_device(options.device)
         self.has_data = options.data is not None or "dataset" in options.sections
-        if options.data is not None and not options.data.exists():
-            raise ExtractionError(f"{options.data} does not exist. --data is a folder or a file.")
+
+    def runtime(self) -> str:
+        """Its name. One for the CPU must be installed."""
+        runtime = runtimes.named(self.options.runtime or "onnxruntime")
+        if runtime.session.device == "cpu":
+            runtime.session.imported()
+        return runtime.name
 
     @cached_property
     def model(self) -> nn.Module:
@@ -48,16 +59,34 @@ class Job:
         if self.options.quantize == "int4":
             return compress(self.model, self.example, self.options.group_size)
         if self.has_data:
-            for _ in self.batches:  # Meet a corrupt file now, not inside NNCF.
-                pass
+            self.check_data()
         else:
             print("Without --data, the quantizers' ranges come from noise.", file=sys.stderr)
-        return quantize(
-            self.model, self.batches if self.has_data else [self.example], self.options.quantize
-        )
+        data = self.batches if self.has_data else [self.example]
+        if self.options.command in ("retarget", "ship"):
+            return quantize_for_runtimes(self.model, data, self.options.quantize)
+        narrow = self.options.quantize == "int8" and self._saturates()
+        return quantize(self.model, data, self.options.quantize, narrow=narrow)
+
+    def _saturates(self) -> bool:
+        """Whether the file that is to be written would overflow with 8-bit weights."""
+        if self.options.command != "export" or not runtimes.named(self.runtime()).saturates():
+            return False
+        print("Weights get 7 bits: with 8, kernels saturate on this processor.", file=sys.stderr)
+        return True
+
+    def check_data(self) -> None:
+        """Meet a corrupt file or a wrong shape now, and not in the middle of the work."""
+        for path in filter(None, [getattr(self.options, "validation_data", None)]):
+            deque(self.batches_of(path), 0)
+        deque(chain(self.batches, [self.example]), 0)
 
     def twins(self) -> tuple[nn.Module, nn.Module]:
         """The float model and the quantized one."""
+        self.check_twins()
+        return self.model, self.quantized
+
+    def check_twins(self) -> None:
         command = self.options.command
         if not self.has_data:
             raise ExtractionError(
@@ -70,7 +99,6 @@ class Job:
             )
         if self.options.quantized is None and self.options.quantize is None:
             raise ExtractionError(f"{command} needs either --quantize SCHEME or --quantized FILE.")
-        return self.model, self.quantized
 
     @cached_property
     def quantized(self) -> nn.Module:
@@ -95,8 +123,6 @@ class Job:
         return self.batches_of(self.options.data)
 
     def batches_of(self, path: Path | None) -> Batches:
-        if path is not None and not path.exists():
-            raise ExtractionError(f"{path} does not exist. Data is a folder or a file.")
         options = argparse.Namespace(**vars(self.options) | {"data": path})
         return Batches(
             options, self._built, self._specs[0].shape if self._specs else None, self.device
@@ -108,7 +134,7 @@ class Job:
         if self.has_data:
             count = self._specs[0].shape[0] if self._specs else 1
             for batch in self.batches:
-                return map_tensors(batch, lambda x: x[torch.arange(count) % len(x)])
+                return self._fitting(map_tensors(batch, lambda x: x[torch.arange(count) % len(x)]))
         if not self._specs:
             raise ExtractionError(
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
@@ -119,6 +145,21 @@ class Job:
             if hugging_face.is_pretrained_model(self._built)
             else noise
         )
+
+    def _fitting(self, example: Any) -> Any:
+        """The model is tried on its data once, so that a later error is not blamed on it."""
+        try:
+            program_of(self._built, example)
+        except ExtractionError as error:
+            raise_if_out_of_memory(error)
+            if error.__cause__ is not None:
+                x = tensors_in(example)[0]
+                raise ExtractionError(
+                    f"The data does not fit the model. Its samples are {x.dtype} of shape "
+                    f"{text_of(tuple(x.shape[1:]))}, and on those the model raised: "
+                    f"{first_line(error.__cause__)}"
+                ) from error
+        return example
 
     @cached_property
     def _specs(self) -> list[Any] | None:

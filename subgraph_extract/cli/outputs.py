@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,28 +14,15 @@ from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 from tqdm import tqdm
 
-from ..errors import ExtractionError
 from ..export.program import capture_program
+from ..extraction import program_of
 from ..files import replacing, write_whole
+from ..matching.selection import select
 from ..modules.block import Block
 from ..report import Report, Row
 from ..support.inputs import Spec
 from ..support.trees import tensors_in
-
-MANIFEST = "manifest.json"
-
-
-def check_free(path: Path, overwrite: bool) -> None:
-    """Refuse before the work, rather than after it."""
-    if path.is_dir():
-        raise ExtractionError(f"{path} is a folder. Name a file.")
-    if os.path.lexists(path) and not overwrite:
-        raise ExtractionError(
-            f"{path} exists. Pass --overwrite to replace it, or name another place."
-        )
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ExtractionError(f"Cannot write {path}: {folder} is not a writable folder.")
+from .paths import MANIFEST, check_free
 
 
 class Item(NamedTuple):
@@ -98,6 +84,31 @@ def write_program(module: nn.Module, example: Any, path: Path) -> None:
     if any(tensor.device.type != "cpu" for tensor in module.state_dict().values()):
         program = move_to_device_pass(program, "cpu")
     write_whole(path, lambda file: torch.export.save(program, file))
+
+
+def in_its_folder(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_onnx(
+    model: nn.Module, example: Any, options: argparse.Namespace, **settings: Any
+) -> None:
+    """With the model's own names for the inputs and outputs."""
+    from ..export.onnx_file import export_onnx
+
+    whole = select(program_of(model, example), [""], [""])
+    inputs, axes = list(whole.inputs), dict(options.dynamic_axes or ())
+    export_onnx(
+        model,
+        example,
+        in_its_folder(options.output),
+        input_names=inputs,
+        output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
+        dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
+        runtime=options.runtime,
+        **settings,
+    )
 
 
 def _file_names(names: Iterable[str], suffix: str) -> list[str]:

@@ -12,15 +12,26 @@ from ..support.models import clone
 
 
 def quantize(
-    model: nn.Module, batches: Any, scheme: str, model_type: Any = None, **settings: Any
+    model: nn.Module,
+    batches: Any,
+    scheme: str,
+    model_type: Any = None,
+    preset: Any = None,
+    narrow: bool = False,
+    **settings: Any,
 ) -> nn.Module:
-    """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
+    """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel.
+
+    `narrow` leaves 8-bit weights only 7, for kernels that would saturate.
+    """
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
 
     defaults = {"disable_bias_correction": True, "batchwise_statistics": False}
     advanced = nncf.AdvancedQuantizationParameters(**defaults | settings)
     device = nncf.TargetDevice.ANY
+    if narrow:
+        advanced.overflow_fix = nncf.OverflowFix.ENABLE
     if scheme == "w4a8":
         advanced.weights_quantization_params = QuantizationParameters(num_bits=4, per_channel=True)
         device = nncf.TargetDevice.NPU
@@ -28,9 +39,21 @@ def quantize(
         "subset_size": len(batches),
         "target_device": device,
         "model_type": model_type,
+        "preset": preset,
         "advanced_parameters": advanced,
     }
     try:
         return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches), **options)
     except Exception as error:
         raise ExtractionError(f"NNCF cannot quantize this model: {error!r}") from error
+
+
+def quantize_for_runtimes(model: nn.Module, batches: Any, scheme: str) -> nn.Module:
+    """Activations may be asymmetric, and a model with layer norms gets SmoothQuant."""
+    import nncf
+
+    is_transformer = any(
+        type(x).__name__.endswith(("LayerNorm", "RMSNorm")) for x in model.modules()
+    )
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED)

@@ -15,6 +15,7 @@ from ..graph import ops
 from ..graph.cut import port_names
 from ..graph.node import Depends, Node, Tape
 from ..matching import chain
+from .agreement import counted_agreement
 from .parts import parts_of
 from .positions import counted
 from .sqnr import SQNRMeter
@@ -126,7 +127,7 @@ class _Tally:
         if self.parts:
             figures["worst_part_sqnr"] = min(meter.sqnr for meter in self.parts.values())
         if self.choices:
-            figures["agreement"] = self.agreeing / self.choices
+            figures |= counted_agreement(self.agreeing, self.choices)
         if self.divergence is not None:
             figures["kl"] = self.divergence / self.choices
         return figures
@@ -181,9 +182,11 @@ class OutputMeter:
         """The worst of each figure, and then each output's own."""
         figures = self.figures()
         worst: dict[str, Any] = {"output_sqnr": self.sqnr, "worst_part_sqnr": self.worst_part_sqnr}
-        for key, pick in (("agreement", min), ("kl", max)):
-            if values := [x[key] for x in figures.values() if key in x]:
-                worst[key] = pick(values)
+        if choices := [x for x in figures.values() if "agreement" in x]:
+            least = min(choices, key=lambda x: x["agreement"])
+            worst |= {key: value for key, value in least.items() if key.startswith("agreement")}
+        if divergences := [x["kl"] for x in figures.values() if "kl" in x]:
+            worst["kl"] = max(divergences)
         return {key + suffix: value for key, value in (worst | {"outputs": figures}).items()}
 
 

@@ -18,10 +18,11 @@ import torch
 from ..errors import ExtractionError
 
 CONFIG_KEYS = ("nncf_config", "compression_config")
+_TRUST = "If you trust the file, pass --allow-pickle."
 _IN_FOLDER = ("*.safetensors.index.json", "*.bin.index.json", "*.safetensors", "pytorch_model.bin")
 
 
-def read_tensors(path: Path, allow_pickle: bool = False) -> Any:
+def read_tensors(path: Path, allow_pickle: bool = False, remedy: str = _TRUST) -> Any:
     """The content of a safetensors or `torch.save` file, or of its shards, on the CPU."""
     try:
         if path.is_dir():
@@ -39,8 +40,7 @@ def read_tensors(path: Path, allow_pickle: bool = False) -> Any:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "safe_globals" in str(error):
             raise ExtractionError(
-                f"{path} holds pickled objects, and loading them runs code. If you trust the "
-                "file, pass --allow-pickle."
+                f"{path} holds pickled objects, and loading them runs code. {remedy}"
             ) from error
         why = error.strerror if isinstance(error, OSError) and error.errno != 22 else None
         why = why or (str(error) if isinstance(error, ImportError | AttributeError) else None)

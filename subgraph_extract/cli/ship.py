@@ -1,0 +1,139 @@
+"""`ship`: quantize, retarget, recover, export, prove and time."""
+
+from __future__ import annotations
+
+import os
+import sys
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from ..analysis import page
+from ..errors import ExtractionError
+from ..extraction import program_of
+from ..pairing.outputs import outputs_of
+from ..proof.verify_onnx import verify_onnx
+from ..report import Report
+from ..support.trees import tensors_in
+from ..tuning.recover import recover
+from ..tuning.retarget import retarget
+from . import outputs
+from .job import Job
+
+
+class Shipment(Report):
+    """It prints as a short verdict. Its rows are the changes that were made."""
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{key + ':':<10}{line}" for key, line in self.verdict().items())
+
+    def verdict(self) -> dict[str, str]:
+        facts = self.summary
+        if facts["target"].startswith("agreement"):
+            low, high = facts["agreement_interval"]
+            accuracy = (
+                f"{facts['agreement']:.1%} agreement with float (95% interval {low:.0%} to "
+                f"{high:.0%}), on {facts['agreement_count']:,}"
+            )
+            expected = f"{facts['score_after']:.1%}, and at least {facts['score_at_least']:.1%}"
+        else:
+            accuracy = (
+                f"{facts['output_sqnr']:.1f} dB against float, on {facts['samples_measured']}"
+            )
+            expected = f"at least {facts['score_at_least']:.1f} dB"
+        size, float_size = facts["bytes"] / 1e6, facts["float_bytes"] / 1e6
+        reached = "reached" if facts["reached"] else f"MISSED: {facts['obstacle']}"
+        return {
+            "file": facts["file"],
+            "accuracy": f"{accuracy} ({facts['measured_on']})",
+            "target": f"{facts['target']}, {reached}. On new data, expect {expected}",
+            "speed": facts["speed"],
+            "size": f"{size:.3g} MB, against {float_size:.3g} MB of float weights",
+            "proof": f"proved in {facts['runtime']}"
+            if facts["proved"]
+            else f"FAILED: {facts['cause']}",
+        }
+
+
+def ship(job: Job) -> Shipment:
+    options, runtime = job.options, job.runtime()
+    _check(job)
+    reference, quantized = job.twins()
+    shared: Any = {"runtime": runtime, "progress": os.isatty(2)}
+    _say(f"Placing the quantizers for {runtime}")
+    placed: Any = retarget(reference, quantized, job.batches, timed=False, **shared)
+    _say("Recovering the accuracy")
+    model: Any = recover(
+        reference,
+        placed,
+        job.batches,
+        agreement=options.agreement,
+        output_sqnr=options.output_sqnr,
+        validation_data=options.validation_data and job.batches_of(options.validation_data),
+        resume=options.resume,
+        **shared,
+    )
+    _say("Writing the file, and proving it")
+    outputs.write_onnx(model, job.example, options)
+    proof = verify_onnx(model, job.example, options.output, runtime=runtime, float_model=reference)
+    reports = {"retarget": placed.retarget_report, "recover": model.recovery_report, "proof": proof}
+    shipment = _shipment(job, reports)
+    if options.html:
+        page.save(_page(shipment, reports), outputs.in_its_folder(options.html))
+    return shipment
+
+
+def _check(job: Job) -> None:
+    options = job.options
+    if options.quantize == "int4":
+        raise ExtractionError("ship needs --quantize int8 or w4a8. For int4 weights, use export.")
+    if options.output.suffix.lower() != ".onnx":
+        raise ExtractionError("ship writes ONNX. Name --output like model.onnx.")
+    job.check_twins()
+    job.check_data()
+    rank = min(x.dim() for x in tensors_in(job.example))
+    if any(axis >= rank for axis, _ in options.dynamic_axes or ()):
+        raise ExtractionError(f"--dynamic-axes takes axes below {rank}, the rank of the input.")
+    results = outputs_of(program_of(job.model, job.example).tape).values()
+    has_classes = any(
+        x.is_logits or not x.node.dtype.is_floating_point for x in results if x.node.dtype
+    )
+    if options.agreement is not None and not has_classes:
+        raise ExtractionError("The model has no class scores to agree on. Use --output-sqnr.")
+
+
+def _shipment(job: Job, reports: dict[str, Report]) -> Shipment:
+    recovery, proof, file = reports["recover"].summary, reports["proof"].summary, job.options.output
+    kept = ("target", "reached", "obstacle", "score_after", "score_at_least", "measured_on")
+    summary = {"file": str(file), "runtime": proof["runtime"]}
+    summary |= {key: recovery[key] for key in (*kept, "samples_measured")}
+    summary |= {
+        k.removesuffix("_after"): x
+        for k, x in recovery.items()
+        if k.endswith("_after") and k not in kept
+    }
+    summary |= {key: proof.get(key) for key in ("ms", "float_ms", "speedup", "integer_layers")}
+    summary["speed"] = proof.get("speed", "not measured, as the runtime did not run the file")
+    summary["bytes"] = sum(x.stat().st_size for x in (file, Path(f"{file}.data")) if x.exists())
+    summary["float_bytes"] = sum(x.nbytes for x in job.model.parameters())
+    summary |= {"proved": proof["ok"], "cause": proof["cause"]}
+    summary["steps"] = {name: report.to_dict() for name, report in reports.items()}
+    rows = [
+        {"step": step, **{key: row[key] for key in ("name", "label", "change")}}
+        for step in ("retarget", "recover")
+        for row in reports[step]
+    ]
+    return Shipment(rows, **summary, ok=proof["ok"] and recovery["reached"])
+
+
+def _page(shipment: Shipment, reports: dict[str, Report]) -> str:
+    lines = (f"<b>{key.capitalize()}:</b> {escape(x)}" for key, x in shipment.verdict().items())
+    parts = [f'<p class="verdict {"good" if shipment else "poor"}">{"<br>".join(lines)}</p>']
+    for title, report in reports.items():
+        table = page.table(report.rows) if report.rows else "<p>Nothing had to change.</p>"
+        parts.append(f"<h2>{title.capitalize()}</h2>{table}")
+    return page.document("Shipped model", parts)
+
+
+def _say(step: str) -> None:
+    print(f"{step}...", file=sys.stderr)
