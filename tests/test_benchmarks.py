@@ -10,7 +10,17 @@ from PIL import Image
 
 import subgraph_extract as se
 from benchmarks import __main__ as suite
-from benchmarks import calibration, common, models, parity, sensitivity, shipping, whole
+from benchmarks import (
+    calibration,
+    common,
+    models,
+    parity,
+    recovery,
+    retargeting,
+    sensitivity,
+    shipping,
+    whole,
+)
 from examples import demo, reconstruct_block
 
 
@@ -50,22 +60,31 @@ def test_cuda_where_there_is_none(capsys):
     assert "no GPU" in capsys.readouterr().err
 
 
-def test_calibration_and_sensitivity(tmp_path):
+def with_images(tmp_path):
     for folder in ("calibration", "evaluation"):
         (tmp_path / folder).mkdir()
         for number in range(8):
             pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(tmp_path / folder / f"{number}.jpg")
-    calibration.main(["--quick", "--images", str(tmp_path), "--output", str(tmp_path)])
+    return ["--quick", "--images", str(tmp_path), "--output", str(tmp_path)]
+
+
+def test_calibration_and_sensitivity(tmp_path):
+    calibration.main(flags := with_images(tmp_path))
     rows = json.loads((tmp_path / "calibration.json").read_text())["results"]["decoder:w4a8"][
         "layers"
     ]
     assert rows[-1]["sqnr"] > rows[1]["sqnr"]
-    sensitivity.main(["--quick", "--images", str(tmp_path), "--output", str(tmp_path)])
+    sensitivity.main(flags)
     (row,) = json.loads((tmp_path / "sensitivity.json").read_text())["results"]["sensitivity"][
         "layers"
     ]
     assert row["rank_correlation"] > 0.9 and row["rank_of_a_wide_range"] == 1
+
+
+def test_retargeting_and_recovery(tmp_path):
+    flags = with_images(tmp_path)
+    assert retargeting.main(flags) == 0 and recovery.main(flags) == 0
 
 
 def test_shipping(tmp_path):
@@ -81,7 +100,7 @@ def test_whole_models(tmp_path, device, monkeypatch):
 
 def test_demo(capsys):
     assert demo.main() == 0
-    assert "depthwise.0" in capsys.readouterr().out
+    assert "proved in onnxruntime" in capsys.readouterr().out
 
 
 def test_training_a_block_lowers_its_error_in_the_model():

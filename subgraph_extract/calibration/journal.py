@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -55,7 +54,7 @@ class Journal:
 
         def encode(x: Tensor | Grid) -> Any:
             if isinstance(x, Grid):
-                return {"$grid": {f.name: getattr(x, f.name) for f in dataclasses.fields(x)}}
+                return {"$grid": vars(x) | {"source_inputs": None}}
             tensors[name := str(len(tensors))] = x.detach().cpu().contiguous().clone()
             return {"$tensor": name}
 

@@ -191,7 +191,7 @@ def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
     previous: dict[str, Any] = {}
     waiting: list[fx.Node] = []
     for node in graph.nodes:
-        stack = {} if node.op == "output" else node.meta.get("nn_module_stack")
+        stack = {} if node.op == "output" else _stack_of(node, previous)
         if stack is None or node.op in ("get_attr", "placeholder"):
             waiting.append(node)
             continue
@@ -199,6 +199,20 @@ def _module_stacks(graph: fx.Graph) -> dict[fx.Node, dict[str, Any]]:
         stacks.update(dict.fromkeys(waiting, shared))
         stacks[node], previous, waiting = stack, stack, []
     return stacks
+
+
+def _stack_of(node: fx.Node, previous: dict[str, Any]) -> dict[str, Any] | None:
+    """For training, PT2E pastes a pattern over each convolution and batch norm, without paths."""
+    stack, first = node.meta.get("nn_module_stack"), next(iter(node.all_input_nodes), node)
+    if node.target in _CHECKS or str(first.target).endswith(".num_batches_tracked"):
+        return None
+    if not stack or not all("WrapperModule" in str(kind) for _, kind in stack.values()):
+        return stack
+    held = (str(x.target) for x in node.all_input_nodes if x.op == "get_attr")
+    if "batch_norm" not in str(node.target) or not (path := next(held, "").rpartition(".")[0]):
+        return None
+    outer = {key: x for key, x in previous.items() if path.startswith(f"{x[0]}.") or not x[0]}
+    return outer | {node.name: (path, "torch.nn.modules.batchnorm.BatchNorm")}
 
 
 def _wrappers_in(stack: dict[str, Any]) -> set[str]:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from ..errors import ExtractionError, GuardError, suggest
 from ..graph import ops
 from ..graph.cut import Cut
+from ..graph.formats import FORMATS, Format
 from ..graph.interpreter import Cursor, Interpreter, Values, evaluate, run_node
 from ..graph.node import Depends, Node, ancestors
 from ..released import Versioned
@@ -64,6 +65,11 @@ class Region(Versioned, nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         if requires_grad and self._untrainable:
             self._refuse_training()
+        if requires_grad and (node := _integer_barrier(self._cuts[0])):
+            raise ExtractionError(
+                f"This region cannot be trained: {node.name!r} makes integers, through which no "
+                "gradient passes. Extract it from the prepared model, before convert_pt2e."
+            )
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad and parameter.is_floating_point())
         return self
@@ -220,6 +226,17 @@ def bound_inputs(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
     if isinstance(module, Region):
         return tuple(module._bind(args, kwargs))
     return (*args, *kwargs.values())
+
+
+def _integer_barrier(cut: Cut) -> Node | None:
+    """A real quantizer that cuts a parameter off from the outputs, or leaves none to train."""
+
+    def has_parameters(nodes: list[Node]) -> bool:
+        return any(x.parameter and x.dtype and x.dtype.is_floating_point for x in nodes)
+
+    real = [x for x in cut.nodes if FORMATS.get(x.kind) is Format.TO_INTEGERS and x.depends]
+    is_cut_off = has_parameters(ancestors(real, _is_leaf)) or not has_parameters(cut.nodes)
+    return real[-1] if real and is_cut_off else None
 
 
 def _is_flag(value: Any) -> bool:

@@ -9,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..frontends.fx_graph import is_exported
 from ..graph import ops
+from ..graph.interpreter import evaluate
 from ..graph.node import Call, Depends, Node
 from ..matching.layers import Match
 from ..matching.program import Program
-from ..support.models import owner_of
+from ..modules.block import folded
+from ..modules.build import build_block
+from ..quantizers.find import unrounded
+from ..support.models import is_a, owner_of
 from .absorb import (
     FoldedTensors,
     Unfoldable,
@@ -46,6 +51,8 @@ class Folder:
         )
         if layer is first:
             raise Unfoldable("it is inside the layer's own module; fold the exported model")
+        if (quantizer := self._prepared_quantizer(layer)) is not None:
+            return self._fold_prepared(match, layer, quantizer)
         tensors = folded_tensors(match)
         rest = remainder(match, self._call(match.norm[0])) if last.op == "call_module" else None
         if layer.op == "call_module":
@@ -69,6 +76,30 @@ class Folder:
         """The call of the graph's leaf module in which a node ran."""
         target = self.origins[node.index].target
         return next(call for call in self.tape.enclosing(node) if call.path == target)
+
+    def _prepared_quantizer(self, layer: fx.Node) -> fx.Node | None:
+        """The one on a layer's weight, which `convert_pt2e` has yet to find there."""
+        weight = layer.args[1] if layer.op == "call_function" and layer.args[1:] else None
+        if isinstance(weight, fx.Node) and weight.op == "call_module" and is_exported(self.model):
+            module = self.model.get_submodule(str(weight.target))
+            return weight if is_a(module, "FakeQuantizeBase") else None
+        return None
+
+    def _fold_prepared(self, match: Match, layer: fx.Node, quantizer: fx.Node) -> FoldedTensors:
+        """In training, PT2E quantizes the folded weight already, and then undoes the gain."""
+        block, weight = folded(build_block(match, "frozen")), evaluate(match.weight)
+        given = [x for x in layer.all_input_nodes[2:] if x.op == "call_module"]
+        if given or len(quantizer.users) > 1 or not block.weight.allclose(weight, 1e-4, 0):
+            raise Unfoldable("its layer's quantizers would be lost; convert_pt2e folds it")
+        assert block.bias is not None
+        name, old = match.name.replace("@", "_"), quantizer.all_input_nodes + layer.all_input_nodes
+        value = unrounded(match.weight).detach().clone()
+        quantizer.args = (self._attribute(quantizer, f"{name}.weight", value, old),)
+        bias = self._attribute(layer, f"{name}.bias", block.bias.data, old)
+        layer.args = (*layer.args[:2], bias, *layer.args[3:])
+        self._bypass(*(self.origins[node.index] for node in (match.chain[0], match.chain[-1])))
+        self._drop_unused(old)
+        return FoldedTensors(weight, block.bias.data)
 
     def _fold_into_module(self, node: fx.Node, match: Match, tensors: FoldedTensors) -> None:
         path = str(node.target)

@@ -33,9 +33,9 @@ from .targets import Score, Target, chosen_target
 from .widening import Widening
 
 _BUDGET, _MOST_HELD_OUT = 2**31, 64
-_ROUNDS = 4
+_ROUNDS = 5
 """Of calibration. If none reaches the target, one more is made with every change."""
-_SAFETY = 0.3
+_SAFETY = 0.2
 """A round aims this far below the error that is allowed, as a logarithm."""
 
 
@@ -173,7 +173,7 @@ class _Search:
 
         excess = self.target.excess(self._judged(low))
         if high is None:
-            wanted = noise(low.widened) - (excess + _SAFETY) * 1.5 ** (len(self.trials) - 1)
+            wanted = noise(low.widened) - (excess + _SAFETY) * 1.25 ** (len(self.trials) - 1)
         else:
             spare = -self.target.excess(self._judged(high))
             part = excess / (excess + spare) if 0 < excess + spare < math.inf else 0.5

@@ -18,7 +18,7 @@ from ..pairing.positions import counted
 from ..support import ranks
 from ..support.state import grad_mode, under
 
-CONFIDENCE = 0.9
+CONFIDENCE = 0.85
 """With which a target that is called reached holds on new data."""
 _RIVALS, _NEIGHBOURS, _MOST_ROWS, _RESAMPLES = 5, 16, 2048, 500
 
