@@ -98,9 +98,10 @@ def text(name: str, runtime: str, args: argparse.Namespace, folder: Path) -> se.
     contest = Contest(
         model, recipes.transformer(model, data), data, runtime, folder, dynamic_axes=axes
     )
+    se.export_onnx(model, data[0], plain := folder / "plain.onnx", dynamic_axes=axes)
     for per_channel in (False, True):
         title = "quantize_dynamic" + ", per channel" * per_channel
-        contest.files[title] = peers.quantize_dynamic(contest.files["float"], per_channel)
+        contest.files[title] = peers.quantize_dynamic(plain, per_channel)
 
     def accuracy(actual: Tensor, expected: Tensor) -> dict[str, float]:
         ours, theirs = actual.log_softmax(1), expected.log_softmax(1)

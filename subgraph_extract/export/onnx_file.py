@@ -164,7 +164,9 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
 
 
 def _passes_for(runtime: Runtime | None) -> list[Pass]:
-    targets = [runtime] if runtime else map(runtimes.named, _DEFAULT_RUNTIMES)
+    if runtime is not None:
+        return [*runtime.passes, *runtime.own_passes]
+    targets = map(runtimes.named, _DEFAULT_RUNTIMES)
     return list(dict.fromkeys(edit for target in targets for edit in target.passes))
 
 

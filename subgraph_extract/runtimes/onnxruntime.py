@@ -135,6 +135,7 @@ RUNTIME = Runtime(
         fusing.add_biases_apart,
         unsign_beside_moves,
     ),
+    own_passes=(rewrites.sum_before_layer_norms,),
     why_float=why_float,
     fusion=Fusion(
         layers=frozenset({*CONVOLUTIONS, "linear"}),

@@ -87,6 +87,15 @@ def reorder_gelu(graph: ir.Graph) -> bool:
     return changed
 
 
+def sum_before_layer_norms(graph: ir.Graph) -> bool:
+    """After an `Add`, onnxruntime fuses a layer norm into a kernel that is five times slower."""
+    norms = (node for node in graph if node.op_type == "LayerNormalization")
+    adds: list[Any] = [x.inputs[0].producer() for x in norms if op_of(x.inputs[0]) == "Add"]  # type: ignore[union-attr]
+    for add in adds:
+        add.op_type = "Sum"
+    return bool(adds)
+
+
 def _is_half(value: Any) -> bool:
     return is_constant(value) and array_of(value).shape == () and array_of(value) == 0.5
 

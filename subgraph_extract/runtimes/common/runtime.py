@@ -59,6 +59,8 @@ class Runtime:
     why_float: Callable[[ir.Node], str]
     """Why it would run a layer with integer weights in float. Empty if no rule says so."""
     fusion: Fusion
+    own_passes: tuple[Pass, ...] = ()
+    """Further ones, which a file only gets if it is for this runtime alone."""
     traps: tuple[Trap, ...] = ()
     objections: Callable[[ir.Model], list[str]] = lambda model: []
     """Why it would not load a file, as far as that is known without trying."""
