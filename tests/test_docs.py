@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from subgraph_extract.cli import main
@@ -22,11 +23,22 @@ def blocks(page, language):
 
 
 def tiny(text):
-    return text.replace("timm:resnet18", "timm:test_resnet").replace("--pretrained", "")
+    text = re.sub("timm:(resnet18|mobilenetv2_100)", "timm:test_resnet", text)
+    return text.replace("--pretrained", "").replace("--agreement 0.93", "--agreement 0.5")
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    sizes = {"dim": 16, "hidden_dim": 32, "n_heads": 2, "n_layers": 1, "initializer_range": 0.2}
+    model = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "fine", "dull", "not", "good"]
+    tokenizer = transformers.BertTokenizer({word: number for number, word in enumerate(words)})
+    for kind, made in (("AutoModelForSequenceClassification", model), ("AutoTokenizer", tokenizer)):
+        monkeypatch.setattr(getattr(transformers, kind), "from_pretrained", lambda _, x=made: x)
 
 
 @every_page
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page, "python")), {})
 
@@ -43,5 +55,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @every_page
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        text = (page.parent / name if name else page).read_text("utf-8")
+        titles = {x.lower().replace(" ", "-") for x in re.findall("^#+ (.*)", text, re.M)}
+        assert not anchor or anchor in {x.replace(",", "") for x in titles}, (name, anchor)

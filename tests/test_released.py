@@ -128,6 +128,15 @@ def test_packed_checkpoints(file, path):
     assert not torch.allclose(model(x), untrained, atol=0.05)
 
 
+@torch.no_grad()
+def test_checkpoints_with_a_placement(folder, stored):
+    files = {file.name.partition(".")[0]: file for file in folder.glob("*.placed.safetensors")}
+    assert files.keys() == stored["modules"].keys() & {"retargeted", "recovered"}
+    for label, file in files.items():
+        _, x, y = stored["modules"][label]
+        close(se.load(Net(), file)(x), y, 1e-5)
+
+
 def test_interface(folder):
     before, now = json.loads((folder / "interface.json").read_text()), interface()
     for name, parameters in before["calls"].items():

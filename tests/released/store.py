@@ -59,6 +59,19 @@ def with_engines(model, quantized, x):
         yield f"accelerated {label}", fast, x
 
 
+def with_placements(model, quantized, x, folder):
+    """Each is saved as a checkpoint too, beside its outputs."""
+    data, options = list(torch.randn(4, *x.shape)), {"runtime": "onnxruntime", "progress": False}
+    placed = se.retarget(model, quantized, data, timed=False, **options)
+    recovered = se.recover(model, placed, data, output_sqnr=40, **options)
+    for label, result in {"retargeted": placed, "recovered": recovered}.items():
+        se.save(result, folder / f"{label}.placed.safetensors")
+        yield label, result, x
+    with pytest.MonkeyPatch.context() as patch:
+        favour(patch, "folded")
+        yield "frozen", se.accelerate(placed, x, frozen=True), x
+
+
 def reports_of(model, quantized, x, scratch):
     data = list(torch.randn(4, *x.shape))
     yield se.compare(model, quantized, [x])
@@ -123,7 +136,9 @@ def store(folder):
     synced = se.convert_sync_batchnorm(nn.Sequential(BatchNormSiLU(3)).eval())
     modules += [*accelerated(x), ("model", se.fold_batchnorm(model, x), x), ("sync", synced, x)]
     modules += with_engines(model, sources["nncf"], x)
+    modules += (placed := list(with_placements(model, sources["nncf"], x, folder)))
     reports = list(reports_of(model, sources["nncf"], x, folder / "scratch.onnx"))
+    reports += [placed[0][1].retarget_report, placed[1][1].recovery_report]
     stored = {
         "modules": {key: (module, given, module(given)) for key, module, given in modules},
         "states": states,
