@@ -34,7 +34,7 @@ def test_ship(cli, capsys):
     assert "proved in onnxruntime" in Path("page.html").read_text()
     assert main(f"{SHIP} --output-sqnr 200 --output best.onnx".split()) == 1
     verdict = capsys.readouterr().out
-    assert "MISSED" in verdict and len(verdict.splitlines()) == 6 and Path("best.onnx").exists()
+    assert "MISSED" in verdict and len(verdict.splitlines()) == 7 and Path("best.onnx").exists()
 
 
 def test_commands_and_python_read_the_same_checkpoints(cli):

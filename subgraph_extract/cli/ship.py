@@ -29,24 +29,24 @@ class Shipment(Report):
 
     def verdict(self) -> dict[str, str]:
         facts = self.summary
+        expected, least = facts["score_after"], facts["score_at_least"]
         if facts["target"].startswith("agreement"):
-            low, high = facts["agreement_interval"]
-            accuracy = (
-                f"{facts['agreement']:.1%} agreement with float (95% interval {low:.0%} to "
-                f"{high:.0%}), on {facts['agreement_count']:,}"
+            (low, high), count = facts["agreement_interval"], facts["agreement_count"]
+            accuracy = f"{expected:.1%} agreement with float, and at least {least:.1%}"
+            counted = (
+                f"{round(facts['agreement'] * count):,} of {count:,} agree "
+                f"(95% interval {low:.0%} to {high:.0%})"
             )
-            expected = f"{facts['score_after']:.1%}, and at least {facts['score_at_least']:.1%}"
         else:
-            accuracy = (
-                f"{facts['output_sqnr']:.1f} dB against float, on {facts['samples_measured']}"
-            )
-            expected = f"at least {facts['score_at_least']:.1f} dB"
+            accuracy = f"{expected:.1f} dB against float, and at least {least:.1f}"
+            counted = f"{facts['samples_measured']:,} samples"
         size, float_size = facts["bytes"] / 1e6, facts["float_bytes"] / 1e6
         reached = "reached" if facts["reached"] else f"MISSED: {facts['obstacle']}"
         return {
             "file": facts["file"],
-            "accuracy": f"{accuracy} ({facts['measured_on']})",
-            "target": f"{facts['target']}, {reached}. On new data, expect {expected}",
+            "target": f"{facts['target']}, {reached}",
+            "accuracy": f"expect {accuracy}",
+            "counted": f"{counted}, on {facts['measured_on']}",
             "speed": facts["speed"],
             "size": f"{size:.3g} MB, against {float_size:.3g} MB of float weights",
             "proof": f"proved in {facts['runtime']}"

@@ -33,10 +33,10 @@ from .targets import Score, Target, chosen_target
 from .widening import Widening
 
 _BUDGET, _MOST_HELD_OUT = 2**31, 64
-_ROUNDS = 5
-"""Of calibration. If none reaches the target, one more is made with every change."""
 _SAFETY = 0.2
 """A round aims this far below the error that is allowed, as a logarithm."""
+_CLEARLY = 1.0
+"""A source that is less far below it is still calibrated, which costs nothing to run."""
 
 
 @on_out_of_memory("the size of each batch")
@@ -107,10 +107,11 @@ class _Search:
 
     def run(self, rank: Callable[[], Widening]) -> _Trial:
         self._say("as given", self.source)
-        if self._is_enough(self.source):
+        is_enough = self._is_enough(self.source)
+        if is_enough and self.target.excess(self._judged(self.source)) < -_CLEARLY:
             return self.source
         self.widening = rank()
-        for count in self._counts():
+        for count in [0] if is_enough else self._counts():
             self.trials.append(trial := self._try(count))
             self._say(f"{count} widened, and calibrated", trial)
         if enough := list(filter(self._is_enough, self.trials)):
@@ -152,7 +153,7 @@ class _Search:
     def _counts(self) -> Iterator[int]:
         """Up until one is enough, and then down again for as long as fewer promise to be."""
         everything, count = len(self.widening.changes), 0
-        for _ in range(_ROUNDS):
+        for _ in range(self.target.rounds):
             yield count
             enough = [x for x in self.trials if self._is_enough(x)]
             high = min(enough, key=lambda trial: trial.widened, default=None)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from ..calibration.samples import Samples
+from ..calibration.samples import Batch, Samples
 from ..errors import ExtractionError
 from ..pairing.outputs import OutputMeter
 from ..pairing.positions import counted
 from ..support import ranks
 from ..support.state import grad_mode, under
 
-CONFIDENCE = 0.85
-"""With which a target that is called reached holds on new data."""
+_AGREEMENT_CONFIDENCE, _SQNR_CONFIDENCE = 0.85, 0.99
+"""With which a reached target holds on new data. Spare decibels are cheap; points are not."""
 _RIVALS, _NEIGHBOURS, _MOST_ROWS, _RESAMPLES = 5, 16, 2048, 500
 
 
@@ -36,6 +36,8 @@ class Target:
 
     name: str
     goal: float
+    rounds = 7
+    """Of calibration. If none reaches the goal, one more is made with every change."""
 
     def __init__(self, samples: Samples) -> None:
         self.samples = samples
@@ -45,11 +47,10 @@ class Target:
         }
 
     def score(self, model: nn.Module) -> Score:
-        meters, outputs = [], []
+        meters, outputs = list[OutputMeter](), []
         for batch, expected in self.expected.items():
             outputs.append(batch.models.quantized_outputs(self.samples.inputs(batch), model))
-            meters.append(OutputMeter())
-            meters[-1].add(batch.models.reference.outputs, outputs[-1], expected, batch.mask)
+            meters += _sample_by_sample(batch, outputs[-1], expected)
         meters = _gathered(meters)
         return Score(*self._estimate(model, outputs, meters), OutputMeter(meters))
 
@@ -87,11 +88,11 @@ class Sqnr(Target):
         if len(each) < 2:
             return sqnr, sqnr
         error = statistics.stdev(each) / math.sqrt(len(each))
-        return sqnr, sqnr - float(stats.t.ppf(CONFIDENCE, len(each) - 1)) * error
+        return sqnr, sqnr - float(stats.t.ppf(_SQNR_CONFIDENCE, len(each) - 1)) * error
 
 
 class Metric(Target):
-    name = "metric"
+    name, rounds = "metric", 5
 
     def __init__(self, samples: Samples, metric: Callable[[Any], float], max_drop: float) -> None:
         super().__init__(samples)
@@ -217,10 +218,22 @@ def _expected_agreement(logits: Tensor, judged: Tensor, errors: Tensor) -> tuple
     chances = (weights * agrees).sum(-1) / weights.sum(-1)
     prior = of_prior / 2
     draws = ((of_samples * chances).sum(1) + prior[:, 0]) / (of_samples.sum(1) + prior.sum(1))
-    return float(agrees.mean()), float(draws.quantile(1 - CONFIDENCE))
+    return float(agrees.mean()), float(draws.quantile(1 - _AGREEMENT_CONFIDENCE))
 
 
-def _logits(batch: Any, outputs: list[Tensor]) -> dict[str, Tensor]:
+def _sample_by_sample(
+    batch: Batch, actual: list[Tensor], expected: list[Tensor]
+) -> Iterator[OutputMeter]:
+    """Or all at once, if the outputs have no row for each."""
+    has_rows = all(y.shape[:1] == (batch.size,) for y in (*actual, *expected))
+    for rows in [slice(n, n + 1) for n in range(batch.size)] if has_rows else [...]:
+        meter, mask = OutputMeter(), None if batch.mask is None else batch.mask[rows]
+        ours, theirs = ([y[rows] for y in outputs] for outputs in (actual, expected))
+        meter.add(batch.models.reference.outputs, ours, theirs, mask)
+        yield meter
+
+
+def _logits(batch: Batch, outputs: list[Tensor]) -> dict[str, Tensor]:
     pairs = zip(batch.models.reference.outputs.items(), outputs, strict=True)
     return {name: counted(y, batch.mask).float().cpu() for (name, x), y in pairs if x.is_logits}
 
