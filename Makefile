@@ -4,9 +4,16 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: test lint browser test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
+.PHONY: quick test lint browser test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
+
+# The tests of the core, which need few exports and no subprocess.
+QUICK := package capture compare gptq geometry bad_input truth reports edit_grids write_back \
+	steps regions recover placement
+
+quick: lint
+	$(call within,.venv) pytest -q -n 2 --dist loadfile $(QUICK:%=tests/test_%.py)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

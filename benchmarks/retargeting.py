@@ -135,7 +135,7 @@ class Contest:
             self.files[title] = folder / f"{number}.onnx"
             types = {} if target else {"signed": False}
             se.export_onnx(source, data[0], self.files[title], runtime=target, **types, **options)
-        self.proof = se.verify_onnx(self.ours, data[1], self.files["retarget"], runtime=runtime)
+        self.proof = se.verify_onnx(self.ours, data[-1], self.files["retarget"], runtime=runtime)
 
     def report(self, unseen: list[Any], accuracy: Any, timed: dict[str, Any]) -> se.Report:
         """Where the runtime cannot run, onnxruntime gives the accuracy, and there are no times."""

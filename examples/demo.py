@@ -15,13 +15,13 @@ from .models import encoder_decoder
 
 def main() -> int:
     torch.manual_seed(0)
-    model, data = encoder_decoder(), [torch.randn(2, 3, 32, 32) for _ in range(16)]
+    model, data = encoder_decoder(), [torch.randn(2, 3, 32, 32) for _ in range(48)]
     quantized = nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data))
 
     placed = se.retarget(model, quantized, data, runtime="onnxruntime", timed=False)
     print(f"\nThe quantizers, where onnxruntime fuses them\n{placed.retarget_report}")
 
-    goal = round(placed.retarget_report.summary["output_sqnr_after"] + 2)
+    goal = round(placed.retarget_report.summary["output_sqnr_after"] + 1)
     better = se.recover(model, placed, data, output_sqnr=goal, runtime="onnxruntime")
     print(f"\nRecovering {goal} dB\n{better.recovery_report}")
 

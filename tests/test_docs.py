@@ -42,6 +42,7 @@ def test_examples(page, tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks(page, "python")), {})
 
+    Path("model.onnx").unlink(missing_ok=True)
     Path("images/class").mkdir(parents=True)
     for number in range(4):
         Image.effect_mandelbrot((32, 32), (-2, -1, 1, number), 9).save(f"images/class/{number}.png")

@@ -58,8 +58,8 @@ def test_it_leads_with_the_verdict_sorts_and_loads_nothing(layers, tmp_path):
         [BROWSER, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120
     )
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", page.stdout)[1]))
-    assert seen["up"] == [row["name"] for row in blame] == seen["down"][::-1]
-    assert f"{NAME}.weight" in seen["up"] and not (
+    assert seen["up"] == [row["label"] for row in blame] == seen["down"][::-1]
+    assert f"weight of `{NAME}`" in seen["up"] and not (
         seen["images"] or seen["loaded"] or seen["overflows"]
     )
     verdict = "differs noticeably from" if sqnr(quantized, model, data) < 30 else "is close to"

@@ -135,7 +135,9 @@ def test_each_output_has_its_figure_and_the_summary_is_the_worst():
         < summary["outputs"]["boxes"]["sqnr"]
     )
     same = (model(x)["labels"] == quantized(x)["labels"]).float().mean()
-    assert summary["outputs"]["labels"] == {"sqnr": None, "agreement": pytest.approx(float(same))}
+    labels = summary["outputs"]["labels"]
+    assert labels["sqnr"] is None and labels["agreement"] == pytest.approx(float(same))
+    assert labels["agreement_count"] == model(x)["labels"].numel()
 
 
 def test_a_detector_that_finds_nothing_is_not_comparable_and_is_mended():
