@@ -64,7 +64,8 @@ def test_state_dicts_load_into_fresh_modules(stored):
 def test_stored_modules_go_through_todays_calls(stored, tmp_path):
     block, x, _ = stored["modules"]["nncf folded conv"]
     assert block.grid.bits == 4 and block.layer.input_grid.bits == 8
-    for key in ("nncf folded conv", "nncf frozen ", "Prepacked"):
+    prepacked = next(key for key in stored["modules"] if key.lower().endswith("prepacked"))
+    for key in ("nncf folded conv", "nncf frozen ", prepacked):
         se.export_onnx(stored["modules"][key][0], x, tmp_path / "module.onnx")
 
 
@@ -91,7 +92,8 @@ def test_no_field_is_left_under_an_old_name(stored):
 
 def test_reports_keep_their_json(stored):
     for report, text in stored["reports"]:
-        assert json.loads(report.to_json()) == json.loads(text) and "conv" in repr(report)
+        assert json.loads(report.to_json()) == json.loads(text)
+        assert all(row.get("label", row["name"]) in repr(report) for row in report)
     comparison, parity, *_ = (report for report, _ in stored["reports"])
     assert "<svg" in comparison.to_html() and parity.ok
 

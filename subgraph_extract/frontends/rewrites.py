@@ -7,6 +7,7 @@ result of its own call.
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..graph import fake_quant, ops
 from ..graph.node import Depends
@@ -79,7 +81,8 @@ def _quantized_input(
     if (gain := getattr(weight, "act_pre_scale", None)) is not None:
         x = helper(torch.mul, x, gain)
     if getattr(weight, "activation_quantization", None) is not None:
-        floor = torch.finfo(x.dtype).smallest_normal
+        limits, version = torch.finfo(x.dtype), TorchVersion(sys.modules["torchao"].__version__)
+        floor = limits.eps if version < "0.18" else limits.smallest_normal  # Its least scale.
         x = helper(fake_quant.dynamic_quantize, x, symmetric=False, per_token=True, floor=floor)
     elif (how := getattr(weight, "act_quant_kwargs", None)) and hasattr(how, "mapping_type"):
         scale, zero = (getattr(weight, f"act_quant_{key}", None) for key in ("scale", "zero_point"))
