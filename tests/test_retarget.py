@@ -78,7 +78,7 @@ def test_the_report_has_a_measured_speed():
     model, data = Small(), [images(4) for _ in range(4)]
     result = se.retarget(model, nncf_quantized(model, data), data, runtime="onnxruntime")
     summary = result.retarget_report.summary
-    assert summary["speedup"] == summary["float_ms"] / summary["ms"]
+    assert summary["speedup"] == pytest.approx(summary["float_ms"] / summary["ms"], rel=1e-12)
     assert ("slower" in summary["speed"]) == (summary["speedup"] < 1)
 
 
