@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
 from ..files import PathLike, write_whole
 from ..quantizers.grid import Grid
 from ..support import ranks
-from ..support.data import tensors_of
+from ..support.data import bytes_of, tensors_of
 from ..support.models import device_of
 from ..support.trees import tensors_in
 from .samples import Samples
@@ -112,8 +111,5 @@ def _data_digests(samples: Samples) -> list[str]:
 def _digest(parts: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for part in parts:
-        if isinstance(part, Tensor):
-            digest.update(part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        else:
-            digest.update(repr(part).encode())
+        digest.update(bytes_of(part) if isinstance(part, Tensor) else repr(part).encode())
     return digest.hexdigest()

@@ -20,7 +20,7 @@ from ..graph.interpreter import Cursor
 from ..pairing.model_pair import ModelPair, TraceCache
 from ..pairing.positions import MaskFunction, mask_of
 from ..support import ranks
-from ..support.data import labelled, rows_of, size_of, tensors_of
+from ..support.data import bytes_of, labelled, rows_of, size_of, tensors_of
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import EXAMPLE, copy_of
 from ..support.trees import map_tensors
@@ -216,8 +216,7 @@ class Samples:
 def _checksum(inputs: Inputs) -> int:
     checksum = 0
     for tensor in tensors_of(inputs):
-        content = tensor.detach().cpu().contiguous().flatten().view(torch.uint8)
-        checksum = zlib.crc32(content.numpy().data, checksum)
+        checksum = zlib.crc32(bytes_of(tensor), checksum)
     return checksum
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
@@ -62,6 +63,11 @@ def ordered_inputs(model: nn.Module, batch: Inputs) -> list[Tensor]:
     if isinstance(batch, Mapping) and isinstance(graph := unwrap(model), fx.GraphModule):
         batch = inspect.signature(graph.forward).bind(**batch).arguments
     return tensors_of(batch)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """To hash it, whatever its type and device."""
+    return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def size_of(batch: Inputs) -> int:

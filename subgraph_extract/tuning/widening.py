@@ -51,14 +51,14 @@ class Widening:
         self.program, self.study = self.models.programs[1], Study(uncalibrated=True)
         self.probe = self.study.probe(self.models)
         self.needs = _needs(self.program, fusion) if fusion else {}
-        self.integer_layers = {name for names in self.needs.values() for name in names}
+        integer_layers = {name for names in self.needs.values() for name in names}
         self.noises = self._noises()
         left = [x for name, noise in self.noises.items() for x in self._changes(name, noise)]
         self.noise, self.changes, lost = sum(x.noise for x in left), list[Change](), set[str]()
         while left:
             best = max(left, key=lambda x: x.noise / (0.5 + len(x.layers - lost)))
             left = [x for x in left if x is not best]
-            if 2 * len(lost | best.layers) <= len(self.integer_layers):
+            if 2 * len(lost | best.layers) <= len(integer_layers):
                 self.changes.append(best._replace(layers=best.layers - lost))
                 lost |= best.layers
 
