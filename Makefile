@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: quick test lint browser test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
+.PHONY: quick test lint programs test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -20,11 +20,15 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The page is tested in a browser. Without one, and no way to install it, that test is skipped.
-browser:
-	-command -v chromium || command -v google-chrome || { apt-get update -qq && apt-get install -y -qq chromium; }
+# The page is tested in a browser, and files on an emulated processor. Where a program is missing
+# and cannot be installed, its test is skipped.
+install = apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1)
 
-test-main: .venv/ready browser
+programs:
+	-command -v chromium || command -v google-chrome || { $(call install,chromium); }
+	-command -v qemu-x86_64 || { $(call install,qemu-user); }
+
+test-main: .venv/ready programs
 	$(call within,.venv) pytest -q -n 2 --dist loadfile
 
 test-second-device: .venv/ready

@@ -15,7 +15,6 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import UNet, encoder_decoder
-from subgraph_extract.support.devices import may_saturate
 from subgraph_extract.support.inputs import as_arguments
 from subgraph_extract.support.timing import race
 from subgraph_extract.support.trees import tensors_in
@@ -90,7 +89,7 @@ def measure(quantized: nn.Module, x: Any, float_model: nn.Module | None) -> dict
         ]
         try:
             for model, path in zip((quantized, float_model), paths, strict=False):
-                se.export_onnx(model, x, path, signed=not may_saturate())
+                se.export_onnx(model, x, path)
             row["mb"], notes = paths[0].stat().st_size / 1e6, []
             for name, kind in RUNTIMES.items():
                 report = se.verify_onnx(quantized, x, paths[0], runtime=name)

@@ -132,8 +132,8 @@ def test_a_candidate_that_saturates_is_dropped_with_the_reason():
     model, x = rounded(model, 8), torch.ones(1, 16, 4, 4)
     fast = se.accelerate(model, x, runtimes=True)
     close(fast(x), model(x))
-    for name in ("kernels", "onnxruntime"):
-        assert ("saturate" in fast.acceleration_report[name]["note"]) == may_saturate()
+    assert ("saturate" in fast.acceleration_report["kernels"]["note"]) == may_saturate()
+    assert "saturate" not in fast.acceleration_report["onnxruntime"]["note"]
 
 
 def threads_of(session):

@@ -60,26 +60,32 @@ def activations(model, x):
     return {k: q for k, q in se.trace(model, x).quantizers.items() if q.role == "activation"}
 
 
+def slope(model):
+    """Its answer to a change that is far less than a step of any quantizer."""
+    return lambda x: output(model, 1.002 * x) - output(model, x)
+
+
 def test_switching_all_off_gives_the_float_activations_and_keeps_the_other_names(twins):
     model, quantized, data = twins
     edited, names = copy.deepcopy(quantized), list(activations(quantized, data[0]))
     for count, name in enumerate(names, 1):
         se.write_back(edited, {name: None}, example_inputs=data[0])
         assert list(activations(edited, data[0])) == names[count:]
-    assert sqnr(edited, model, data) > sqnr(quantized, model, data)
+    assert sqnr(slope(edited), slope(model), data) > 15 > sqnr(slope(quantized), slope(model), data)
     with unchanged(quantized):
         at_once = se.place(quantized, data[0], dict.fromkeys(names))
     assert torch.equal(output(at_once, data[1]), output(edited, data[1]))
 
 
 def test_widening_by_label(twins):
-    model, quantized, data = twins
+    _, quantized, data = twins
     found = activations(quantized, data[0])
     wide = se.place(quantized, data[0], {q.label: q.grid.replace(bits=16) for q in found.values()})
     assert {k: q.grid.bits for k, q in activations(wide, data[0]).items()} == dict.fromkeys(
         found, 16
     )
-    assert sqnr(wide, model, data) > sqnr(quantized, model, data)
+    exact = se.place(quantized, data[0], dict.fromkeys(found))
+    assert sqnr(wide, exact, data) > sqnr(quantized, exact, data) + 20
 
 
 def test_a_new_quantizer_is_shared_by_two_places():

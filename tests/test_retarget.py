@@ -1,7 +1,5 @@
 """`retarget` gives files whose layers the runtime really runs in integers."""
 
-import dataclasses
-
 import pytest
 import timm
 import torch
@@ -45,24 +43,6 @@ def test_channel_scales_move_into_the_weights(path):
     found = se.trace(result, data[0]).quantizers.values()
     assert all(q.grid.axis is None for q in found if q.role == "activation")
     assert sqnr(result, model, data) > sqnr(quantized, model, data) - 4
-
-
-@pytest.mark.parametrize("saturates", [False, True])
-def test_weights_keep_their_integers_unless_they_would_saturate(saturates, monkeypatch):
-    from subgraph_extract.runtimes import onnxruntime
-
-    runtime = dataclasses.replace(onnxruntime.RUNTIME, saturates=lambda: saturates)
-    monkeypatch.setattr(onnxruntime, "RUNTIME", runtime)
-    model, data = Small(), [images(4) for _ in range(4)]
-    quantized = nncf_quantized(model, data)
-    result = placed(model, quantized, data)
-    old, new = (se.trace(x, data[0]).layers[1].grid for x in (quantized, result))
-    assert any("7 bits" in row["reason"] for row in result.retarget_report) == saturates
-    assert (
-        new.integers().abs().max() == 63
-        if saturates
-        else torch.equal(old.integers(), new.integers())
-    )
 
 
 def test_text_with_padding_at_any_length():

@@ -51,7 +51,7 @@ def in_openvino(path, x):
 @pytest.mark.parametrize("name", MOVES)
 def test_signed_values_keep_their_fractions_when_they_are_moved(name, path):
     model, x = moved(MOVES[name])
-    se.export_onnx(model, x, path)
+    se.export_onnx(model, x, path, signed=True)
     close(in_openvino(path, x), model(x), 0.01)
 
 
@@ -70,9 +70,9 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
     ],
 )
 def test_a_file_without_the_shields_is_told_why(make, named, path, monkeypatch):
-    monkeypatch.setattr(onnx_file, "_passes_for", lambda runtime: [])
+    monkeypatch.setattr(onnx_file, "_passes_for", lambda *_: [])
     model, x = make()
-    se.export_onnx(model, x, path)
+    se.export_onnx(model, x, path, signed=True)
     assert named in se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
     assert se.verify_onnx(model, x, path)
 

@@ -90,9 +90,16 @@ def test_tensorrt_is_checked_by_its_rules(path):
     assert "would not load" in se.verify_onnx(model, x, path, runtime="tensorrt").summary["cause"]
 
 
-def test_activations_that_cannot_stay_signed_get_a_warning(path):
-    with pytest.warns(UserWarning, match="signed activations are unsigned"):
-        se.export_onnx(signed_convs(4), images(), path)
+def test_signed_is_obeyed_or_refused(path):
+    with pytest.raises(se.ExtractionError, match="cannot load signed activations"):
+        se.export_onnx(signed_convs(4), images(), path, signed=True)
+    in_a_row = rounded(nn.Sequential(Rounder(0.4), Rounder(0.01), nn.Conv2d(3, 8, 3)), 7)
+    shipped(in_a_row, images(), path, "onnxruntime", 1e-3, signed=True)
+    assert [z.dtype.name for z in zero_points(path)] == ["int8"] * 2
+    in_a_row[0] = in_a_row[1] = Rounder(1e-4, -(2**15), 2**15 - 1)
+    for signed, kind in ((True, "int16"), (False, "uint16")):
+        shipped(in_a_row, images(), path, "onnxruntime", 1e-3, signed=signed)
+        assert {z.dtype.name for z in zero_points(path)} == {kind}
 
 
 def test_a_slower_file_is_said_to_be_so_with_its_reasons(path, monkeypatch):
@@ -163,7 +170,7 @@ def test_an_embedding_gathers_integers_and_its_whole_table_is_proved(mode, path)
 
 def test_onnxruntime_fuses_gelu_at_opset_19(path):
     model = rounded(nn.Sequential(Rounder(0.03), nn.Linear(8, 8), nn.GELU()), 7)
-    shipped(model, torch.randn(2, 5, 8), path, "onnxruntime")
+    shipped(model, torch.randn(2, 5, 8), path, "onnxruntime", signed=True)
     session = runtimes.named("onnxruntime").session(path, profiled=True)
     session.run([torch.randn(2, 5, 8)])
     assert "Erf" in operators(path) and "Erf" not in session.costs()

@@ -17,7 +17,6 @@ from benchmarks.recipes import pt2e
 from examples.models import UNet
 from subgraph_extract.cli import main
 from subgraph_extract.export import onnx_file
-from subgraph_extract.support.devices import may_saturate
 
 from .helpers import (
     LAYERS,
@@ -78,10 +77,6 @@ def test_files_load_and_are_proved_in_both_runtimes(name, path):
     report = se.verify_onnx(model, x, path)
     assert report.ok and len(report) == len(se.trace(model, x).layers), report
     report = se.verify_onnx(model, x, path, runtime="openvino")
-    if not report and may_saturate():
-        assert "signed=False" in report.summary["cause"]
-        se.export_onnx(model, x, path, signed=False)
-        report = se.verify_onnx(model, x, path, runtime="openvino")
     assert report.ok, report
 
 
@@ -144,7 +139,7 @@ def test_a_float_weight_between_quantizers_stays_float(kind, path, monkeypatch):
     model = nn.Sequential(Rounder(0.02, 0, 255), layer, Rounder(0.01, 0, 255), nn.Tanh())
     se.export_onnx(model, x, path)
     assert se.verify_onnx(model, x, path) and se.verify_onnx(model, x, path, runtime="openvino")
-    monkeypatch.setattr(onnx_file, "_passes_for", lambda runtime: [])
+    monkeypatch.setattr(onnx_file, "_passes_for", lambda *_: [])
     se.export_onnx(model, x, path)
     assert "float weight" in se.verify_onnx(model, x, path).summary["cause"]
 
@@ -157,17 +152,6 @@ def test_linear_layers_run_in_integers_whatever_follows(bias, after, path):
     for runtime in ("onnxruntime", "openvino"):
         report = se.verify_onnx(model, x, path, runtime=runtime)
         assert report.ok and report.summary["integer_layers"] == 1, report
-
-
-def test_saturation_in_attention_is_named(path):
-    def forward(m, x):
-        return (m.queries(m.a(x)) @ m.keys(m.b(x)).mT).sin()
-
-    parts = {"queries": Rounder(0.002, 0, 255), "keys": Rounder(0.002)}
-    model = Net(forward, a=nn.Linear(8, 32), b=nn.Linear(8, 32), **parts)
-    se.export_onnx(model, x := torch.randn(2, 20, 8), path, signed=False)
-    report = se.verify_onnx(model, x, path, runtime="openvino")
-    assert report.ok != may_saturate() and (report.ok or "attention" in report.summary["cause"])
 
 
 def test_a_folded_region_and_a_block_are_proved(path):
@@ -184,21 +168,6 @@ def test_only_the_layer_with_other_weights_is_blamed(path):
     report = se.verify_onnx(model, x, path)
     assert not report and [row["name"] for row in report if not row["ok"]] == ["res.conv1"]
     assert "other weights" in report.summary["cause"]
-
-
-def test_saturation_is_named(path):
-    model = nn.Sequential(
-        Rounder(1 / 255, 0, 255), nn.Conv2d(16, 4, 1), Rounder(0.1, 0, 255), nn.Tanh()
-    )
-    nn.init.ones_(model[1].weight)
-    model, x = rounded(model, 8), torch.ones(1, 16, 4, 4)
-    se.export_onnx(model, x, path)
-    report = se.verify_onnx(model, x, path)
-    assert (
-        ("saturation" in report["1"]["note"] and report["1"]["steps"] > 20)
-        if may_saturate()
-        else report.ok
-    )
 
 
 def test_a_file_from_another_exporter_and_its_merged_quantizers(path):

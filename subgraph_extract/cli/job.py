@@ -65,15 +65,7 @@ class Job:
         data = self.batches if self.has_data else [self.example]
         if self.options.command in ("retarget", "ship"):
             return quantize_for_runtimes(self.model, data, self.options.quantize)
-        narrow = self.options.quantize == "int8" and self._saturates()
-        return quantize(self.model, data, self.options.quantize, narrow=narrow)
-
-    def _saturates(self) -> bool:
-        """Whether the file that is to be written would overflow with 8-bit weights."""
-        if self.options.command != "export" or not runtimes.named(self.runtime()).saturates():
-            return False
-        print("Weights get 7 bits: with 8, kernels saturate on this processor.", file=sys.stderr)
-        return True
+        return quantize(self.model, data, self.options.quantize)
 
     def check_data(self) -> None:
         """Meet a corrupt file or a wrong shape now, and not in the middle of the work."""

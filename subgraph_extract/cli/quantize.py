@@ -17,21 +17,15 @@ def quantize(
     scheme: str,
     model_type: Any = None,
     preset: Any = None,
-    narrow: bool = False,
     **settings: Any,
 ) -> nn.Module:
-    """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel.
-
-    `narrow` leaves 8-bit weights only 7, for kernels that would saturate.
-    """
+    """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
 
     defaults = {"disable_bias_correction": True, "batchwise_statistics": False}
     advanced = nncf.AdvancedQuantizationParameters(**defaults | settings)
     device = nncf.TargetDevice.ANY
-    if narrow:
-        advanced.overflow_fix = nncf.OverflowFix.ENABLE
     if scheme == "w4a8":
         advanced.weights_quantization_params = QuantizationParameters(num_bits=4, per_channel=True)
         device = nncf.TargetDevice.NPU

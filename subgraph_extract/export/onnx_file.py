@@ -20,6 +20,7 @@ from ..errors import ExtractionError, check_choice, check_names, suggest
 from ..files import PathLike, replacing
 from ..graph.node import Depends
 from ..modules.build import BATCHNORM_MODES
+from ..runtimes.common.processors import PROCESSOR, check_processor
 from ..runtimes.common.rewrites import is_signed_quantizer
 from ..runtimes.common.runtime import Pass, Runtime
 from ..support.memory import on_out_of_memory
@@ -63,17 +64,20 @@ def export_onnx(
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
     int4: bool = _UNLESS_NAMED,
-    signed: bool = _UNLESS_NAMED,
+    signed: bool | None = None,
     runtime: str | None = None,
+    processor: str = "any",
 ) -> None:
     """Write a block, a region or a whole model. The batch is dynamic where the module allows.
 
     A whole model's batch norms are folded unless `batchnorm` says otherwise. The names and
     `dynamic_axes` are as in `torch.onnx.export`. Without `int4`, narrower weights are stored as
-    8-bit integers, for which the runtimes have kernels. Without `signed`, symmetric activations
-    are unsigned too, with a zero point of 128. A `runtime` chooses both, unless they are given,
-    and the file is checked against it.
+    8-bit integers, for which the runtimes have kernels. Symmetric activations are unsigned, with
+    a zero point of 128, unless they are to be `signed`. A `runtime` chooses both, unless they are
+    given, and the file is checked against it. `processor` is where the file will be served: "any",
+    or just "vnni" or "arm", where 8-bit weights can stay in their fastest form.
     """
+    check_processor(processor)
     if batchnorm is not None:
         check_choice("batchnorm", batchnorm, BATCHNORM_MODES)
     names = [
@@ -84,7 +88,9 @@ def export_onnx(
     with replacing(path) as scratch:
         subject = subject_of(module, example_inputs, batchnorm)
         converter = converter_for(target, int4, signed)
-        model = to_onnx(subject, converter, batchnorm, names[0], names[1], dynamic_axes, target)
+        model = to_onnx(
+            subject, converter, batchnorm, names[0], names[1], dynamic_axes, target, processor
+        )
         save(model, scratch)
         warn_of_float8(subject)
         if target is not None:
@@ -92,11 +98,11 @@ def export_onnx(
 
 
 def converter_for(
-    runtime: Runtime | None, int4: bool = _UNLESS_NAMED, signed: bool = _UNLESS_NAMED
+    runtime: Runtime | None, int4: bool = _UNLESS_NAMED, signed: bool | None = None
 ) -> Converter:
     if runtime is None:
         return Converter(4 if int4 else 8, bool(signed))
-    signed = runtime.signed if signed is _UNLESS_NAMED else signed
+    signed = runtime.signed if signed is None else signed
     return Converter(
         4 if int4 else 8, signed, int4 is _UNLESS_NAMED, centred=signed and runtime.signed
     )
@@ -110,6 +116,7 @@ def to_onnx(
     output_names: Sequence[str] = (),
     dynamic_axes: DynamicAxes | None = None,
     runtime: Runtime | None = None,
+    processor: str = "any",
 ) -> ir.Model:
     axes = _numbered(dynamic_axes or {}, subject, input_names, output_names)
     stand_in = converted(subject, converter, batchnorm)
@@ -127,19 +134,19 @@ def to_onnx(
     assert exported is not None
     graph = exported.model.graph
     signed = list(filter(is_signed_quantizer, graph))
-    for edit in _passes_for(runtime):
+    for edit in _passes_for(runtime, processor):
         edit(graph)
     if not all(map(is_signed_quantizer, signed)):
-        warnings.warn(
-            "Some signed activations are unsigned in the file, as onnxruntime cannot load them at "
-            'opset 21. For signed ones, pass runtime="tensorrt", or int4=False.',
-            stacklevel=2,
+        raise ExtractionError(
+            "onnxruntime cannot load signed activations beside a pool or a reshape, in a file that "
+            'has 4 or 16 bits or groups. Leave `signed` out, or pass runtime="tensorrt".'
         )
     passes.keep_port_types(graph, *_port_types(subject, converter))
     _name(
         graph, input_names or ["x"] * subject.is_one_layer, output_names, dynamic_axes or {}, axes
     )
     passes.tidy(exported.model, converter.layers)
+    exported.model.metadata_props[PROCESSOR] = processor
     if axes and subject.cut is not None:
         warn_of_size_tests(subject.cut)
     return exported.model
@@ -163,11 +170,11 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
         raise ExtractionError(f"The exporter made a file that is not valid: {error}") from error
 
 
-def _passes_for(runtime: Runtime | None) -> list[Pass]:
-    if runtime is not None:
-        return [*runtime.passes, *runtime.own_passes]
-    targets = map(runtimes.named, _DEFAULT_RUNTIMES)
-    return list(dict.fromkeys(edit for target in targets for edit in target.passes))
+def _passes_for(runtime: Runtime | None, processor: str) -> list[Pass]:
+    targets = [runtime] if runtime else list(map(runtimes.named, _DEFAULT_RUNTIMES))
+    edits = [edit for x in targets if x.saturates(processor) for edit in x.without_vnni]
+    edits += [edit for x in targets for edit in x.passes]
+    return list(dict.fromkeys([*edits, *(runtime.own_passes if runtime else ())]))
 
 
 def _port_types(subject: Subject, converter: Converter) -> tuple[list[Any], Any]:

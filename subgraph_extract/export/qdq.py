@@ -33,6 +33,8 @@ LAYER = "subgraph_extract.layer"
 LAYER_SCOPE = "numbered_layer_"
 _ALWAYS_WIDENED = frozenset({torch.bfloat16, torch.float64})
 """The runtimes have few kernels for these, so the file computes in float32."""
+_ACTIVATION_TYPES = {8: (torch.uint8, torch.int8), 16: (torch.uint16, torch.int16)}
+"""By bits, and then by whether they are signed."""
 
 
 @dataclass
@@ -63,12 +65,9 @@ class Converter:
         weight = stored and self._weight(stored, block.weight.dtype)
         return _Layer(block, weight, len(self.layers) - 1)
 
-    def activation(self, grid: Grid, rank: int, after: nn.Module | None = None) -> nn.Module:
-        """onnxruntime merges a pair with one that it comes `after`, unless their types differ."""
+    def activation(self, grid: Grid, rank: int) -> nn.Module:
         grid = centred(grid) if self.centred else grid
         signed = self.signed and (is_signed_symmetric(grid) or (self.centred and grid.qmax < 128))
-        if isinstance(after, _Activation) and not self.centred:
-            signed = not after.zero_point.dtype.is_signed
         module = _Activation(on_device(grid, torch.device("cpu")), rank, signed)
         self.needs_opset_21 |= module.zero_point.dtype.itemsize > 1
         self.has_signed_activations |= module.zero_point.dtype.is_signed
@@ -89,8 +88,7 @@ class Converter:
                 if source in grids and is_same(grids[source], grids[node]):
                     rewriter.new[node] = rewriter[source]
                     continue
-                before: Any = rewriter[source].op
-                module = self.activation(grids[node], len(node.shape or ()), before)
+                module = self.activation(grids[node], len(node.shape or ()))
                 rewriter.replace(node, module, rewriter[source], place=place)
             elif (
                 node in constants
@@ -183,10 +181,10 @@ class _Activation(_Linear):
 
     def __init__(self, grid: Grid, rank: int, signed: bool) -> None:
         (dtype, bits), shift = storage(grid, 8), 0
-        if bits == 8 and dtype.is_signed != signed:
-            dtype, shift = (
-                (torch.uint8, 128) if dtype.is_signed else (torch.int8, -128 * (grid.qmax > 127))
-            )
+        if bits in _ACTIVATION_TYPES and dtype.is_signed != signed:
+            half = 2 ** (bits - 1)
+            shift = half if dtype.is_signed else -half * (grid.qmax >= half)
+            dtype = _ACTIVATION_TYPES[bits][signed]
         super().__init__(grid, dtype, shift)
         # QuantizeLinear saturates at the ends of its type only.
         narrow = grid.qmax - grid.qmin < 2**bits - 1

@@ -72,7 +72,10 @@ class Probe:
         self, key: Hashable, inputs: list[Tensor], outputs: list[Tensor], mask: Tensor | None
     ) -> float:
         """One change's error, from a run with it. `outputs` are those without."""
-        noise, changed = 0.0, self.run(inputs, key)
+        return self.noise(self.run(inputs, key), outputs, mask)
+
+    def noise(self, changed: list[Tensor], outputs: list[Tensor], mask: Tensor | None) -> float:
+        noise = 0.0
         for piece in self._pieces(outputs, mask):
             y, truth = changed[piece.number], outputs[piece.number]
             meter = SQNRMeter()

@@ -21,6 +21,7 @@ from ..modules.block import foldable_steps
 from ..modules.build import bare_block
 from ..pairing.spread import Allowance, distance
 from ..runtimes.common.runtime import Runtime, Trap
+from ..support.devices import may_saturate
 from ..support.memory import ignoring
 from ..support.tolerances import TIES_TOLERANCE, is_identical
 from .file import as_written
@@ -53,7 +54,7 @@ class Running:
 
     def _judge(self) -> str:
         truth = self.source.outputs
-        if self.allowance.is_met_at_once(self.outputs, truth) and not self.runtime.saturates():
+        if self.allowance.is_met_at_once(self.outputs, truth) and not may_saturate():
             return ""
         findings, is_faithful = self._probe(full_precision=False)
         is_right = self.allowance.excess(self.outputs, truth) is None

@@ -15,6 +15,7 @@ from ..files import PathLike
 from ..frontends import call
 from ..report import Row
 from ..runtimes.common.patterns import op_of
+from ..runtimes.common.processors import check_processor, why_not_here
 from ..runtimes.common.runtime import Runtime
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
@@ -36,14 +37,17 @@ def verify_onnx(
     *,
     runtime: str = "onnxruntime",
     float_model: Model = None,
+    processor: str = "any",
 ) -> Parity:
     """Check that the file says what the source does, and that the runtime computes that.
 
     There is a row for each layer, and one for any other place that is wrong. With `float_model`,
     the summary also has the file's accuracy against it, and its speed-up over the float file.
+    The file runs on this machine, unless it will be served on another kind of `processor`.
     """
     target = runtimes.named(runtime)
-    can_run = target.session.is_available()
+    check_processor(processor)
+    obstacle = why_not_here(target, processor)
     if target.session.device == "cpu":
         target.session.imported()
     file, source = File(Path(path)), Source(model, example_inputs)
@@ -55,7 +59,7 @@ def verify_onnx(
     if objections := target.objections(file.model):
         cause = cause or f"{runtime} would not load it: {objections[0]}. retarget mends that"
     outputs, integers, running = written.outputs, None, None
-    if can_run and not cause:
+    if not obstacle and not cause:
         session = target.session(file.path, inspected=True)
         outputs = session.run(source.inputs)
         integers = session.integer_layers(file.layers)
@@ -69,7 +73,7 @@ def verify_onnx(
     cause = cause or (running.cause if running else "")
     limit = running.allowance.least if running else 0.0
     summary: dict[str, Any] = {
-        "runtime": runtime if can_run else f"{runtime}, by its rules alone: it cannot run here",
+        "runtime": f"{runtime}, by its rules alone: {obstacle}" if obstacle else runtime,
         **source.figures(outputs, source.outputs).summary(),
         "least_sqnr": -20 * math.log10(limit) if limit else None,
         "integer_layers": sum(bool(row["integer"]) for row in rows),

@@ -19,8 +19,7 @@ import onnx
 import onnx_ir as ir
 
 from ..graph.ops import CONVOLUTIONS
-from ..support.devices import may_saturate
-from .common import fusing, rewrites, shields, traps
+from .common import fusing, processors, rewrites, shields, traps
 from .common.patterns import SEEN_THROUGH, dequantizer_of, op_of, why_not_bytes
 from .common.runtime import Fusion, Runtime, Trap
 from .common.session import Session
@@ -130,7 +129,9 @@ RUNTIME = Runtime(
         rewrites.gather_integers,
         rewrites.reorder_gelu,
         rewrites.pool_means,
+        shields.shield_double_quantizers,
         fusing.repeat_quantizers,
+        shields.shield_channel_scales,
         shields.shield_float_weights,
         fusing.add_biases_apart,
         unsign_beside_moves,
@@ -156,5 +157,5 @@ RUNTIME = Runtime(
         traps.CEIL_MODE,
         traps.SATURATION,
     ),
-    saturates=may_saturate,
+    without_vnni=(processors.unsign_weights,),
 )

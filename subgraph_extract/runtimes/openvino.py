@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..support.devices import may_saturate
-from .common import fusing, rewrites, shields, traps
+from .common import fusing, processors, rewrites, shields, traps
 from .common.patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
 from .common.runtime import Fusion, Runtime, Trap
 from .common.session import Session
@@ -136,9 +135,9 @@ RUNTIME = Runtime(
         traps.SATURATION,
         Trap(
             "saturation: the product of two 8-bit activations, as in attention, overflows on a "
-            "processor without VNNI. Leave those products unquantized, as retarget does",
+            f"processor without VNNI. {traps.FOR_ANY_PROCESSOR}",
             shields.shield_products,
         ),
     ),
-    saturates=may_saturate,
+    without_vnni=(processors.unsign_weights, shields.shield_products),
 )

@@ -50,15 +50,16 @@ class InRuntime:
 def _export(subject: Subject, runtime: Any) -> tuple[Any, list[list[int | None]]]:
     """The file's folder, and the sizes that it fixes for each input."""
     from ..export import onnx_file, qdq
+    from ..runtimes.common.processors import this_processor
 
     # Integer weights only pay where integer kernels can run.
     snaps = any(isinstance(part, Snap) for part in subject.module.modules())
     integers = snaps or (subject.cut and subject.cut.rounds())
     converter = qdq.Converter(8 if integers else None, runtime.signed)
-    model, folder = (
-        onnx_file.to_onnx(subject, converter, "folded", runtime=runtime),
-        tempfile.TemporaryDirectory(),
+    model = onnx_file.to_onnx(
+        subject, converter, "folded", runtime=runtime, processor=this_processor()
     )
+    folder = tempfile.TemporaryDirectory()
     onnx_file.save(model, Path(folder.name, "model.onnx"))
     shapes = (x.shape or () for x in model.graph.inputs)
     return folder, [[n if isinstance(n, int) else None for n in shape] for shape in shapes]

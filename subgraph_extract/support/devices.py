@@ -27,6 +27,6 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def may_saturate() -> bool:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits."""
-    is_x86 = "AVX" in torch.backends.cpu.get_cpu_capability()
-    return is_x86 and not torch.cpu._is_vnni_supported()
+    """Whether this is an x86 without VNNI, which adds pairs of 8-bit products in 16 bits."""
+    facts = torch.cpu.get_capabilities()
+    return facts["architecture"] == "x86_64" and not (facts["avx512_vnni"] or facts["avx_vnni"])

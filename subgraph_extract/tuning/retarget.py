@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,6 +23,7 @@ from ..placement.apply import Edge, Entry, Placement, apply, copy_name, is_alias
 from ..placement.place import as_model
 from ..quantizers.grid import Grid, is_signed_symmetric
 from ..report import Report, Row
+from ..runtimes.common.processors import check_processor
 from ..runtimes.common.runtime import Runtime
 from ..support.data import Transform, batches, inputs_for
 from ..support.memory import on_out_of_memory
@@ -29,6 +31,7 @@ from ..support.state import measuring
 from ..support.types import Data, Inputs, Model
 from .channel_scales import ChannelScales
 from .extremes import Extremes
+from .narrowing import narrowed_weights
 from .speed import speed_of
 from .wanted import Group, role_of, wanted_groups
 from .weights import adapted_weights
@@ -42,6 +45,7 @@ def retarget(
     data: Data,
     *,
     runtime: str,
+    processor: str = "any",
     transform: Transform = None,
     mask: MaskFunction = None,
     progress: bool = True,
@@ -49,21 +53,29 @@ def retarget(
 ) -> nn.Module:
     """A model whose quantizers are where the runtime fuses them, with a `retarget_report`.
 
-    It keeps the weights' integers where the runtime can take them. New ranges come from `data`,
-    of which some is held out to measure the accuracy. With `timed`, its file is also timed beside
-    the float one.
+    It keeps the weights' integers where the runtime can take them on that `processor`. New ranges
+    come from `data`, of which some is held out to measure the accuracy. With `timed`, its file is
+    also timed beside the float one.
     """
+    check_processor(processor)
     target, reference = runtimes.named(runtime), source_of(float_model)
     with loading(float_model, quantized_model, mask, 2**31) as samples:
         samples.load(batches(reference, data, transform), None, augment=False)
         example = samples.inputs(samples.batches[0])
-        plan = _Plan(program_without_branches(source_of(quantized_model), example), target)
+        source = program_without_branches(source_of(quantized_model), example)
+        saturates = target.saturates(processor)
+        plan = _Plan(
+            source, target, saturates, narrowed_weights(source, samples) if saturates else ()
+        )
         result = plan.model(samples, example, progress)
         before, after, _ = judge(samples, result)
-    summary = {"runtime": runtime, **before.summary("_before"), **after.summary("_after")}
+    summary = {"runtime": runtime, "processor": processor}
+    summary |= {**before.summary("_before"), **after.summary("_after")}
     summary |= samples.measured_on()
     if timed:
-        summary |= speed_of(result, reference, source_of(quantized_model), example, target)
+        summary |= speed_of(
+            result, reference, source_of(quantized_model), example, target, processor
+        )
     vars(result)["retarget_report"] = Report(plan.rows, plan.source.skipped, **summary)
     return result
 
@@ -82,11 +94,14 @@ class _Old(NamedTuple):
 class _Plan:
     """First all activation quantizers go, and the weights are adapted. Then the new ones come."""
 
-    def __init__(self, source: Program, runtime: Runtime) -> None:
+    def __init__(
+        self, source: Program, runtime: Runtime, saturates: bool, narrowed: Collection[str]
+    ) -> None:
         self.source, self.runtime, self.fusion = source, runtime, runtime.fusion
+        self.saturates = saturates
         self.rows: list[Row] = []
         weights = {}
-        for entry, reason in adapted_weights(source, runtime):
+        for entry, reason in adapted_weights(source, runtime, narrowed):
             weights[entry.name] = entry
             if reason:
                 self._note(entry.name, source.quantizers[entry.name].label, "requantized", reason)
@@ -191,7 +206,7 @@ class _Plan:
         role = role_of(node)
         if role == "move" or ops.clip_bounds(node):
             return any(map(self._is_fed_integers, self.bare.tape.readers(node)))
-        if role in ("matmul", "bmm", "scaled_dot_product_attention") and self.runtime.saturates():
+        if role in ("matmul", "bmm", "scaled_dot_product_attention") and self.saturates:
             return False
         return role in self.fusion.layers | self.fusion.keeps
 

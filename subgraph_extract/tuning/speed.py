@@ -14,6 +14,7 @@ from ..errors import ExtractionError, first_line
 from ..export.onnx_file import export_onnx
 from ..extraction import program_of
 from ..proof.against_float import speed_against
+from ..runtimes.common.processors import why_not_here
 from ..runtimes.common.runtime import Runtime
 from ..support.data import inputs_for, rows_of
 from ..support.memory import ignoring, raise_if_out_of_memory
@@ -21,34 +22,46 @@ from ..support.types import Inputs
 
 
 def speed_of(
-    model: nn.Module, reference: nn.Module, source: nn.Module, batch: Inputs, runtime: Runtime
+    model: nn.Module,
+    reference: nn.Module,
+    source: nn.Module,
+    batch: Inputs,
+    runtime: Runtime,
+    processor: str,
 ) -> dict[str, Any]:
     """On one sample, if the model takes that. `source` is what `model` was made from."""
-    if not runtime.session.is_available():
-        return {"speedup": None, "speed": f"not measured: {runtime.name} cannot run here"}
+    if obstacle := why_not_here(runtime, processor):
+        return {"speedup": None, "speed": f"not measured: {obstacle}"}
     with ignoring(ExtractionError):
         program_of(model, single := rows_of(batch, slice(1)))
         batch = single
     try:
-        figures = _timed(model, reference, batch, runtime)
+        figures = _timed(model, reference, batch, runtime, processor)
     except ExtractionError as error:
         raise_if_out_of_memory(error)
         return {"speedup": None, "speed": f"not measured: {first_line(error)}"}
     if figures["speedup"] < 1:
-        figures["speed"] += f". {_advice(source, reference, batch, runtime, figures['float_ms'])}"
+        advice = _advice(source, reference, batch, runtime, processor, figures["float_ms"])
+        figures["speed"] += f". {advice}"
     return figures
 
 
 def _timed(
-    model: nn.Module, reference: nn.Module, batch: Inputs, runtime: Runtime
+    model: nn.Module, reference: nn.Module, batch: Inputs, runtime: Runtime, processor: str
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        export_onnx(model, batch, path := Path(folder, "model.onnx"), runtime=runtime.name)
+        path = Path(folder, "model.onnx")
+        export_onnx(model, batch, path, runtime=runtime.name, processor=processor)
         return speed_against(reference, batch, inputs_for(model, batch), path, runtime)
 
 
 def _advice(
-    source: nn.Module, reference: nn.Module, batch: Inputs, tried: Runtime, float_ms: float
+    source: nn.Module,
+    reference: nn.Module,
+    batch: Inputs,
+    tried: Runtime,
+    processor: str,
+    float_ms: float,
 ) -> str:
     for other in map(runtimes.named, runtimes.NAMES):
         if (
@@ -57,7 +70,7 @@ def _advice(
             and other.session.is_available()
         ):
             with ignoring(ExtractionError):
-                figures = _timed(source, reference, batch, other)
+                figures = _timed(source, reference, batch, other, processor)
                 if figures["ms"] < min(float_ms, figures["float_ms"]):
                     gain = float_ms / figures["ms"]
                     return f"In {other.name}, the given model runs {gain:.2f} times as fast as that"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from ..modules.block import foldable_steps
 from ..modules.build import bare_block
 from ..placement.apply import Entry
 from ..quantizers.find import unrounded
-from ..quantizers.grid import SAFE_PEAK, Grid, per_scale
+from ..quantizers.grid import Grid, per_scale
 from ..runtimes.common.runtime import Runtime
 
 
@@ -27,7 +27,9 @@ class Weight(NamedTuple):
     """Why its integers changed, if they did."""
 
 
-def adapted_weights(program: Program, runtime: Runtime) -> Iterator[Weight]:
+def adapted_weights(
+    program: Program, runtime: Runtime, narrowed: Collection[str]
+) -> Iterator[Weight]:
     """Biases become floats: a runtime rounds them by itself, to suit the new scales."""
     for name, match in program.quantizers.items():
         if match.role == "activation" or (grid := match.quantizer.grid) is None:
@@ -40,16 +42,16 @@ def adapted_weights(program: Program, runtime: Runtime) -> Iterator[Weight]:
         elif grid.group_size is None and grid.bits <= 8:
             layer = program.matches[match.layers[0]] if match.layers else None
             if layer is not None or runtime.fusion.symmetric:
-                yield _adapted(match, grid, value, layer, runtime)
+                yield _adapted(match, grid, value, layer, name in narrowed)
 
 
 def _adapted(
-    match: QuantizerMatch, grid: Grid, value: Tensor, layer: Match | None, runtime: Runtime
+    match: QuantizerMatch, grid: Grid, value: Tensor, layer: Match | None, is_narrowed: bool
 ) -> Weight:
     steps = grid.integers() - grid.broadcast(value)[1]
     axis, top, reason = layer.op.output_axis if layer else grid.axis, 127, ""
-    if layer is not None and runtime.saturates() and steps.abs().max() > SAFE_PEAK:
-        top, reason = 63, "narrowed to 7 bits, as its kernels would saturate on this processor"
+    if is_narrowed:
+        top, reason = 63, "narrowed to 7 bits, as its kernels would saturate on x86 without VNNI"
     elif grid.axis not in (None, axis):
         reason = "requantized with a scale for each output channel, as its kernels need"
     elif steps.min() < -128 or steps.max() > 127:

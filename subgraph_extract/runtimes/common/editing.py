@@ -19,6 +19,16 @@ def insert_on_input(
     return y
 
 
+def insert_on_output(graph: ir.Graph, source: ir.Node, op: str, *operands: Any) -> ir.Node:
+    """Lead `source`'s output through a new node, which takes over its name and its readers."""
+    y: Any = source.outputs[0]
+    result = ir.val(y.name, y.dtype, y.shape)
+    y.replace_all_uses_with(result, replace_graph_outputs=True)
+    y.name += f".before_{op}"
+    graph.insert_after(source, node := ir.node(op, [y, *operands], outputs=[result]))
+    return node
+
+
 def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.DataType) -> ir.Value:
     tensor = ir.tensor(np.asarray(values).astype(kind.numpy()), kind)
     value = ir.val(name, kind, values.shape, const_value=tensor)

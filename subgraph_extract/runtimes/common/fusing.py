@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_initializer, insert_on_input
+from .editing import add_initializer, insert_on_input, insert_on_output
 from .patterns import (
     KEEP_GRID,
     SEEN_THROUGH,
@@ -70,12 +70,8 @@ def add_biases_apart(graph: ir.Graph) -> bool:
     layers = [x for x in _integer_products(graph) if x.inputs[2:]]
     layers = [x for x in layers if way_to_quantizer(x, SEEN_THROUGH)[1] is None]
     for layer in layers:
-        y: Any = layer.outputs[0]
-        total, bias = ir.val(y.name, y.dtype, y.shape), layer.inputs[2]
-        y.replace_all_uses_with(total, replace_graph_outputs=True)
-        y.name += ".unbiased"
+        insert_on_output(graph, layer, "Add", layer.inputs[2])
         layer.resize_inputs(2)
-        graph.insert_after(layer, ir.node("Add", [y, bias], outputs=[total]))
     return bool(layers)
 
 

@@ -75,6 +75,13 @@ def constants_in(graph: ir.Graph) -> set[Any]:
     return found
 
 
+def activation_quantizers(graph: ir.Graph) -> list[ir.Node]:
+    """Those with fixed scales."""
+    constants = constants_in(graph)
+    found = (x for x in graph if x.op_type == "QuantizeLinear" and x.inputs[0] not in constants)
+    return [node for node in found if all(map(is_constant, node.inputs[1:]))]
+
+
 def why_not_bytes(layer: ir.Node) -> str:
     """Integer kernels multiply 8-bit inputs by 8-bit weights that have a scale for each output."""
     weight: Any = layer.inputs[1].producer()  # type: ignore[union-attr]

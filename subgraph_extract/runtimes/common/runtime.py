@@ -64,5 +64,9 @@ class Runtime:
     traps: tuple[Trap, ...] = ()
     objections: Callable[[ir.Model], list[str]] = lambda model: []
     """Why it would not load a file, as far as that is known without trying."""
-    saturates: Callable[[], bool] = lambda: False
-    """Whether its kernels overflow on 8-bit weights, on this processor."""
+    without_vnni: tuple[Pass, ...] = ()
+    """What keeps its kernels from saturating on x86 without VNNI. They come before `passes`."""
+
+    def saturates(self, processor: str) -> bool:
+        """Whether its kernels may overflow on 8-bit weights, where a file is served."""
+        return processor == "any" and bool(self.without_vnni)

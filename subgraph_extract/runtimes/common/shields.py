@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_initializer, insert_on_input
+from .editing import add_initializer, insert_on_input, insert_on_output
 from .patterns import (
     KEEP_GRID,
     SEEN_THROUGH,
     SHIELDED,
+    activation_quantizers,
     array_of,
     constants_in,
     dequantizer_of,
+    grid_of,
     is_constant,
     op_of,
 )
@@ -38,6 +40,27 @@ def shield_float_weights(graph: ir.Graph) -> bool:
     return bool(layers)
 
 
+def shield_channel_scales(graph: ir.Graph) -> bool:
+    """onnxruntime would fuse an activation's scales for each channel into kernels that take one."""
+    quantizers = [x for x in activation_quantizers(graph) if array_of(x.inputs[1]).size > 1]
+    for quantizer in quantizers:
+        insert_on_input(graph, quantizer, "Sum", ".input")
+        for dequantizer in quantizer.successors():
+            insert_on_output(graph, dequantizer, "Sum")
+    return bool(quantizers)
+
+
+def shield_double_quantizers(graph: ir.Graph) -> bool:
+    """onnxruntime would turn two pairs in a row into one, which rounds otherwise."""
+
+    def follows_another(node: ir.Node) -> bool:
+        before = dequantizer_of(node.inputs[0], SEEN_THROUGH)
+        return before is not None and grid_of(before) != grid_of(node)
+
+    single = (x for x in activation_quantizers(graph) if array_of(x.inputs[1]).size == 1)
+    return _copy_inputs(graph, filter(follows_another, single))
+
+
 def shield_signed_moves(graph: ir.Graph) -> bool:
     return _copy_inputs(graph, signed_moves(graph))
 
@@ -47,9 +70,14 @@ def shield_pointwise_transposes(graph: ir.Graph) -> bool:
 
 
 def shield_products(graph: ir.Graph) -> bool:
-    """Keeps the products of two activations in float."""
+    """Keeps the products of two quantized activations in float."""
     constants = constants_in(graph)
-    products = (x for x in graph if x.op_type == "MatMul" and constants.isdisjoint(x.inputs))
+    products = [
+        node
+        for node in graph
+        if node.op_type == "MatMul" and constants.isdisjoint(node.inputs)
+        if all(map(_holds_integers, node.inputs))
+    ]
     return _copy_inputs(graph, products)
 
 
@@ -121,6 +149,19 @@ def _readers(node: ir.Node) -> Iterator[ir.Node]:
         varying = [x for x in filter(None, reader.inputs) if not is_constant(x)]
         if reader.op_type in _FOLDED and len(varying) == 1:
             yield from _readers(reader)
+
+
+def _holds_integers(value: Any) -> bool:
+    """Also behind a gain, which OpenVINO moves past the next layer."""
+    if op_of(value) in _KEEP_TYPE | _FOLDED | {"Cast", "Clip"}:
+        return any(map(_holds_integers, _operands(value.producer())))
+    return op_of(value) == "DequantizeLinear"
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose values it passes on."""
+    given = node.inputs if node.op_type in _FOLDED | {"Concat"} else node.inputs[:1]
+    return list(filter(None, given))
 
 
 def _holds_signed(value: Any) -> bool:
