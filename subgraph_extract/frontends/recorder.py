@@ -31,6 +31,8 @@ _UNSEEN = (
 _DRAWN = "Python code draws a random number here; draw it with torch, or take it out of eval mode"
 _COUNTED = {"unbind", "split", "chunk", "tensor_split", "unsafe_chunk", "unsafe_split"}
 _COUNTED |= {"hsplit", "vsplit", "dsplit"}
+_OPENED = (F.multi_head_attention_forward, F.triplet_margin_with_distance_loss)
+"""The first has layers inside, and the second calls the user's function."""
 _NUMBERS = frozenset({int, float, bool, type(None)})
 Operands = list[tuple[Node, Tensor]]
 
@@ -57,7 +59,7 @@ class Recorder(TorchFunctionMode):
             return NotImplemented  # A toolkit's wrapper: it unpacks itself and calls again.
         if modes.inside_transform():
             return func(*args, **kwargs or {})
-        if func is F.multi_head_attention_forward:
+        if func in _OPENED:
             with self:
                 return rewrites.opened(func)(*args, **kwargs or {})
         return self.watcher.without(self.record, func, args, kwargs or {})

@@ -117,7 +117,8 @@ REWRITES: dict[str, Callable[..., Last | None]] = {
 @functools.cache
 def opened(function: Any) -> Callable[..., Any]:
     """One of torch's Python functions without its hand-over to modes, so that its calls show."""
-    names = {**function.__globals__, "has_torch_function": lambda *_: False}
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
+    names = function.__globals__ | checks
     twin = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin

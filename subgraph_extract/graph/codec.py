@@ -1,14 +1,10 @@
-"""A tape as JSON and named tensors. Reading it runs no code but torch's operators and ours."""
+"""A tape as JSON and named tensors. Reading it gives no call that is not `allowed`."""
 
 from __future__ import annotations
 
 import functools
-import importlib
-import math
-import operator
-import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +13,13 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..support.inputs import Spec
-from . import fake_quant, primitives
+from . import allowed
 from .node import Call, Depends, Node, Tape
 
 Json = Any
 
 _NODE_FIELDS = ("name", "kind", "call", "base", "parameter", "names_device", "gradient")
 _CALL_FIELDS = ("name", "path", "parent", "builtin", "start", "stop", "input_names", "output_names")
-_OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs lt le eq ne ge gt and_ or_ xor not_"
-_OPERATORS += " invert lshift rshift matmul getitem setitem index truth"
-_LIBRARIES = {
-    "aten": "torch",
-    "prims": "torch._prims",
-    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
-    "torchvision": "torchvision",
-}
-_UNSAFE = re.compile(r"file|save|load|print|register|hook|apply_|map2?_|state|reduce_ex|storage")
 _SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
 
@@ -43,7 +30,7 @@ def encode(tape: Tape) -> tuple[Json, dict[str, Tensor]]:
     nodes = [
         {
             **{key: getattr(node, key) for key in _NODE_FIELDS},
-            "op": node.op and _name_of(node),
+            "op": node.op and allowed.name_of(node),
             "depends": int(node.depends),
             "parts": encode_value([node.args, node.kwargs, node.inputs, node.writes]),
             "value": None if node.op or node.name in tensors else encode_value(node.value),
@@ -65,20 +52,21 @@ def encode(tape: Tape) -> tuple[Json, dict[str, Tensor]]:
     }, tensors
 
 
-def decode(spec: Json) -> Tape:
-    """Its constants have no tensors yet."""
+def decode(spec: Json, device: torch.device | None = None) -> Tape:
+    """Its constants have no tensors yet. Where its calls name a device, they name this one."""
     tape = Tape(rank_reads=list(spec["rank_reads"]), same_padded=set(spec["same_padded"]))
-    value_of = functools.partial(decode_value, nodes=tape.nodes)
+    value_of = functools.partial(decode_value, nodes=tape.nodes, device=device)
     for index, entry in enumerate(spec["nodes"]):
         node = Node(index, **{key: entry[key] for key in _NODE_FIELDS})
         node.args, node.kwargs, node.inputs, node.writes = value_of(entry["parts"])
-        node.op = entry["op"] and _named(entry["op"])
+        node.op = None if entry["op"] is None else allowed.function_named(entry["op"])
         node.depends, node.value = Depends(entry["depends"]), value_of(entry["value"])
-        if node.op is getattr and str(node.args[1]).startswith("_"):
-            raise ExtractionError(f"A graph may not read the attribute {node.args[1]!r}.")
+        allowed.check_name(node.name)
+        allowed.check_arguments(node)
         tape.nodes.append(node)
     for entry in spec["calls"]:
         call = tape.calls[entry["name"]] = Call(**{key: entry[key] for key in _CALL_FIELDS})
+        allowed.check_name(call.path)
         call.inputs, call.outputs, call.sized_inputs = value_of(entry["ends"])
     tape.inputs, tape.outputs, tape.guards = value_of(spec["ends"])
     tape.baked_from = sys.maxsize if spec["baked_from"] is None else spec["baked_from"]
@@ -107,6 +95,8 @@ def encode_value(value: Any) -> Json:
         return ["dict", *map(encode_value, value.items())]
     if isinstance(value, slice):
         return ["slice", *map(encode_value, (value.start, value.stop, value.step))]
+    if isinstance(value, complex):
+        return ["complex", value.real, value.imag]
     if isinstance(value, Spec):
         return ["spec", encode_value(value.shape), encode_value(value.dtype)]
     if isinstance(value, _SYMBOLS):
@@ -120,72 +110,24 @@ def encode_value(value: Any) -> Json:
     )
 
 
-def decode_value(value: Json, nodes: list[Node] | None = None) -> Any:
+def decode_value(
+    value: Json, nodes: Sequence[Node] = (), device: torch.device | None = None
+) -> Any:
     if not isinstance(value, list):
         return value
     tag, *given = value
-    parts = [decode_value(part, nodes) for part in given]
+    parts = [decode_value(part, nodes, device) for part in given]
     if tag in _CONTAINERS:
         return _CONTAINERS[tag](parts)
-    if tag == "torch" and isinstance(symbol := getattr(torch, parts[0]), _SYMBOLS):
+    if tag == "torch" and isinstance(symbol := vars(torch)[parts[0]], _SYMBOLS):
         return symbol
     makers: Mapping[str, Callable[[], Any]] = {
-        "node": lambda: (nodes or [])[parts[0]],
+        "node": lambda: nodes[parts[0]],
         "dict": lambda: dict(parts),
         "slice": lambda: slice(*parts),
+        "complex": lambda: complex(*parts),
         "spec": lambda: Spec(*parts),
-        "device": lambda: torch.device("cpu"),
+        "device": lambda: device or torch.device("cpu"),
         "...": lambda: Ellipsis,
     }
     return makers[tag]()
-
-
-def _name_of(node: Node) -> str:
-    op: Any = node.op
-    if type(op).__module__ == "torch._ops" and str(op).partition(".")[0] in _LIBRARIES:
-        return f"ops.{op}"
-    if (name := _names().get(id(op))) is None:
-        raise ExtractionError(f"{node.name!r} calls {op!r}, which is not one of torch's operators.")
-    return name
-
-
-def _named(name: str) -> Callable[..., Any]:
-    space, *path = name.split(".")
-    if space == "ops" and path[0] in _LIBRARIES and len(path) <= 3 and not _UNSAFE.search(name):
-        importlib.import_module(_LIBRARIES[path[0]])  # That defines its operators.
-        return functools.reduce(getattr, path, torch.ops)  # type: ignore[return-value]
-    if name not in _functions():
-        raise ExtractionError(
-            f"The graph calls {name!r}, which this release of torch does not have."
-        )
-    return _functions()[name]
-
-
-@functools.cache
-def _functions() -> dict[str, Callable[..., Any]]:
-    """All that a stored graph may call, by name."""
-    _C: Any = torch._C
-    overridable = torch.overrides.get_overridable_functions()
-    in_python = {id(f) for functions in overridable.values() for f in functions}
-    found: dict[str, Any] = {}
-    spaces = {"Tensor": Tensor, "F": torch.nn.functional, "functional": torch.functional}
-    for prefix, space in {"torch": torch, **spaces}.items():
-        for name in dir(space):
-            member = getattr(space, name, None)
-            is_native = prefix == "Tensor" and member is getattr(_C.TensorBase, name, None)
-            found |= {f"{prefix}.{name}": member} if id(member) in in_python or is_native else {}
-    for prefix in ("VariableFunctions", "nn", "linalg", "fft", "special"):
-        space = getattr(_C, f"_{prefix}")
-        found |= {f"{prefix}.{x}": getattr(space, x) for x in dir(space) if not x.startswith("__")}
-    found |= {f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()}
-    found |= {f"math.{name}": member for name, member in vars(math).items()}
-    found |= {f.__name__: f for f in (getattr, len, int, float, bool, abs, round, min, max, divmod)}
-    for module in (fake_quant, primitives):
-        own = (f for f in vars(module).values() if getattr(f, "__module__", "") == module.__name__)
-        found |= {f"ours.{f.__name__}": f for f in own}
-    return {name: f for name, f in found.items() if callable(f) and not _UNSAFE.search(name)}
-
-
-@functools.cache
-def _names() -> dict[int, str]:
-    return {id(function): name for name, function in reversed(_functions().items())}

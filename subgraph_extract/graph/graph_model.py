@@ -16,7 +16,7 @@ from ..support.inputs import Arguments, portable_specs
 from ..support.models import device_of, owner_of
 from ..support.signature import Signature
 from ..support.trees import map_leaves, map_tensors, tensors_in
-from . import codec
+from . import allowed, codec
 from .interpreter import Cursor, Interpreter, Values, run_node
 from .node import Depends, Node, Tape
 
@@ -33,7 +33,7 @@ class GraphModel(Versioned, nn.Module):
         self._result = map_tensors(result, lambda y: y.new_empty(0))
         self._read(json.dumps(spec))
         for node in self._constants:
-            owner, name = owner_of(self, node.name)
+            owner, name = self._place_for(node.name)
             if node.parameter:
                 owner.register_parameter(name, nn.Parameter(tensors[node.name], False))
             else:
@@ -41,8 +41,12 @@ class GraphModel(Versioned, nn.Module):
         self.eval()
 
     @property
-    def spec(self) -> codec.Json:
+    def stored_graph(self) -> codec.Json:
         return json.loads(self._text)
+
+    @property
+    def input_signature(self) -> Signature:
+        return self._plan.signature
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = iter(self._run(self._plan.tape, self._inputs(args, kwargs), None))
@@ -52,9 +56,10 @@ class GraphModel(Versioned, nn.Module):
         self, arguments: Arguments | None, on_value: Callable[[Node, Any], None] | None = None
     ) -> Tape:
         """Its tape, with the shapes that these arguments give. `on_value` sees each tensor."""
-        tape, device = codec.decode(self.spec["tape"]), device_of(self)
-        arguments = arguments or self._plan.signature.example(device)
+        arguments = arguments or self._plan.signature.example(device_of(self))
         inputs = self._inputs(*arguments)
+        device = device_of(self) or inputs[0].device
+        tape = codec.decode(self.stored_graph["tape"], device)
         written = {base for node in tape.nodes for base in node.writes}
 
         def note(node: Node, value: Any) -> None:
@@ -81,7 +86,7 @@ class GraphModel(Versioned, nn.Module):
 
     def set_argument(self, node: Node, key: str | int, value: Any) -> Callable[[], None]:
         """Changes a plain number in one call. Returns how to change it back."""
-        spec, tape = self.spec, codec.decode(self.spec["tape"])
+        spec, tape = self.stored_graph, codec.decode(self.stored_graph["tape"])
         twin = tape.nodes[node.index]
         if isinstance(key, str):
             twin.kwargs[key] = value
@@ -106,6 +111,13 @@ class GraphModel(Versioned, nn.Module):
     @property
     def _constants(self) -> list[Node]:
         return [x for x in self._plan.tape.nodes if x.kind == "constant" and x.value is None]
+
+    def _place_for(self, path: str) -> tuple[nn.Module, str]:
+        """The module that is to hold a tensor, and its name there."""
+        owner, name = owner_of(self, path)
+        if not isinstance(owner, nn.Module) or hasattr(owner, name):
+            raise ExtractionError(f"A tensor cannot be held as {path!r}: that name is taken.")
+        return owner, name
 
     def _held(self, node: Node) -> Tensor:
         return functools.reduce(getattr, node.name.split("."), self)  # type: ignore[return-value]
@@ -146,6 +158,8 @@ class GraphModel(Versioned, nn.Module):
             else:
                 value = given[node.index] if node.kind == "input" else self._held(node)
                 value = interpreter.private(node, value)
+            if not isinstance(value, Tensor):
+                allowed.check_value(node, value)
             if note:
                 note(node, value)
             return value

@@ -67,7 +67,7 @@ def as_model(tape: Tape, origin: Program, example: Inputs) -> GraphModel:
     ranks = [len(node.shape or ()) if cut.ranked or cut.sizes else None for node in inputs]
     fixed = [list(cut.sizes.get(node, {}).items()) for node in inputs]
     if isinstance(inner, GraphModel):
-        names = Signature(*codec.decode_value(inner.spec["signature"])).names
+        names = inner.input_signature.names
     signature = Signature.of(list(names), arguments, ordered_inputs(source, example))
     graph, tensors = codec.encode(tape)
     spec = {

@@ -7,7 +7,7 @@ import itertools
 import json
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError, quoted, suggest
 from ..files import write_whole
+from ..graph.graph_model import GraphModel
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import is_wrapped_by_nncf, plain_path
-from .graphs import as_graph, restore_graph
-from .nncf_models import compress, wrappable
+from .graphs import Example, as_graph, fit_graph
+from .nncf_models import compress, with_quantizers
 from .tensor_files import CONFIG_KEYS, read_tensors
 
 FORMAT_VERSION = 3
@@ -56,6 +57,8 @@ def read_checkpoint(
         )
     if key is None and (state := _as_state(content)) is not None:
         return Checkpoint(path, state, None)
+    if config is not None and entries.get("state_dict") == {}:  # A graph need have no tensor.
+        return Checkpoint(path, {}, config)
     states = {name: state for name, value in entries.items() if (state := _as_state(value))}
     if not states:
         raise ExtractionError(f"{path} has no state_dict{f' under {key!r}' if key else ''}.")
@@ -72,21 +75,17 @@ def read_checkpoint(
     return Checkpoint(path, states[key], config)
 
 
-def restore(model: nn.Module, checkpoint: Checkpoint, example: Callable[[], Any]) -> nn.Module:
+def restore(model: nn.Module, checkpoint: Checkpoint, example: Example) -> nn.Module:
     """Load the weights into the model, after any quantizers that the checkpoint describes."""
     if isinstance(checkpoint.nncf_config, Mapping) and GRAPH in checkpoint.nncf_config:
-        try:
-            return restore_graph(model, checkpoint.nncf_config[GRAPH], checkpoint.state)
-        except ExtractionError as error:
-            raise_if_out_of_memory(error)
-            raise ExtractionError(f"{checkpoint.path} does not fit the model: {error}") from error
+        return _restore_graph(model, checkpoint, example)
     if checkpoint.group_size is not None:
-        model = compress(model, example(), checkpoint.group_size)
+        if (inputs := example()) is None:
+            raise ExtractionError(f"{checkpoint.path} holds packed weights: pass example_inputs.")
+        model = compress(model, inputs, checkpoint.group_size)
     elif checkpoint.nncf_config is not None:
-        from nncf.torch import load_from_config
-
         try:
-            model = load_from_config(wrappable(model), checkpoint.nncf_config)
+            model = with_quantizers(model, checkpoint.nncf_config)
         except Exception as error:
             raise ExtractionError(
                 f"NNCF cannot apply the config in {checkpoint.path}: {error!r}"
@@ -114,6 +113,20 @@ def restore(model: nn.Module, checkpoint: Checkpoint, example: Callable[[], Any]
     except RuntimeError as error:
         details = "".join(f"\n  {line.strip()}" for line in str(error).splitlines()[1:21])
     raise ExtractionError(f"{checkpoint.path} does not fit the model.{details}")
+
+
+def _restore_graph(model: nn.Module, checkpoint: Checkpoint, example: Example) -> GraphModel:
+    fault = "cannot be loaded"
+    try:
+        graph = GraphModel(checkpoint.nncf_config[GRAPH], checkpoint.state, None)
+        fault = "does not fit the model"
+        return fit_graph(model, graph, example)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        if isinstance(error, ExtractionError):
+            raise ExtractionError(f"{checkpoint.path} {fault}. {error}") from error
+        # Its parts are allowed, but make no sense together.
+        raise ExtractionError(f"The graph in {checkpoint.path} is damaged: {error!r}") from error
 
 
 def _under_own_names(state: Mapping[str, Any], own: dict[str, Any]) -> Any:
@@ -145,7 +158,7 @@ def write_checkpoint(
     version, described = (2, {PACKED: group_size}) if group_size else (1, _nncf_config(model))
     if described is None:
         model = as_graph(model, example)
-        version, described, pickled = 3, {GRAPH: model.spec}, False
+        version, described, pickled = 3, {GRAPH: model.stored_graph}, False
     state, config = {k: x.cpu() for k, x in model.state_dict().items()}, json.dumps(described)
     if path.suffix == ".safetensors" or not pickled:
         notes = {"version": str(version), "nncf_config": config}

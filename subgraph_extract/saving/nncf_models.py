@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import ExtractionError
 from ..support.models import clone
+from ..support.trees import keyed_leaves
 
 
 def compress(model: nn.Module, example: Any, group_size: int) -> nn.Module:
@@ -27,6 +28,16 @@ def compress(model: nn.Module, example: Any, group_size: int) -> nn.Module:
         )
     except Exception as error:
         raise ExtractionError(f"NNCF cannot compress this model: {error!r}") from error
+
+
+def with_quantizers(model: nn.Module, config: Any) -> nn.Module:
+    """A config names the modules to import, and not every release of NNCF checks them."""
+    from nncf.torch import load_from_config
+
+    for keys, path in keyed_leaves(config):
+        if keys[-1:] == ("module_path",) and not path.startswith("nncf."):
+            raise ExtractionError(f"It would import {path!r}, which is no part of NNCF.")
+    return load_from_config(wrappable(model), config)
 
 
 def wrappable(model: nn.Module) -> nn.Module:

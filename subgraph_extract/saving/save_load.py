@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import nn
 
-from ..errors import ExtractionError
 from ..extraction import source_of
 from ..files import PathLike
 from ..support.models import clone, device_of
@@ -27,16 +26,11 @@ def save(model: Model, path: PathLike, *, example_inputs: Inputs = None) -> None
 def load(float_model: Model, path: PathLike, *, example_inputs: Inputs = None) -> nn.Module:
     """The model that was saved, on the float model's device. That gives only the architecture.
 
-    `example_inputs` are only for the packed weights that the command line's `int4` writes.
+    `example_inputs` are only for a model that takes objects of your own or refuses made-up
+    values, and for the packed weights that the command line's `int4` writes.
     """
-
-    def example() -> Inputs:
-        if example_inputs is None:
-            raise ExtractionError(f"{path} holds packed weights: pass example_inputs.")
-        return example_inputs
-
     architecture = source_of(float_model)
     checkpoint = read_checkpoint(Path(path), None, allow_pickle=False, quiet=True)
-    model = restore(clone(architecture), checkpoint, example)
+    model = restore(clone(architecture), checkpoint, lambda: example_inputs)
     device = device_of(architecture)
     return (model.to(device) if device else model).eval()
