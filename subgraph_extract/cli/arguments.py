@@ -94,6 +94,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             raise ExtractionError(f"{options.command} needs --{flag}.")
     if options.command == "ship" and (options.agreement is None) == (options.output_sqnr is None):
         raise ExtractionError("ship needs one target: --agreement or --output-sqnr.")
+    options.has_data = options.data is not None or "dataset" in options.sections
+    if options.quantize in ("int8", "w4a8") and "output" in options and not options.has_data:
+        raise ExtractionError(
+            f"{options.command} with --quantize {options.quantize} needs --data: the ranges of the "
+            "activations come from real samples."
+        )
     check_paths(options)
     return options
 
@@ -216,7 +222,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add(
         "--allow-pickle",
         action="store_true",
-        help="load a pickled model, which runs code from the file",
+        help="load a checkpoint or .pt2 file that holds pickles, which runs code from it",
     )
     add(
         "--quantize",

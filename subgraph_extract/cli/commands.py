@@ -30,8 +30,10 @@ from ..support.inputs import Spec
 from ..tuning.allocate import allocate_bits
 from . import outputs
 from .job import Job
+from .quantize import explaining_missing_nvcc
 
 
+@explaining_missing_nvcc()
 def run(options: argparse.Namespace) -> Report | None:
     """Under `torchrun`, all ranks calibrate, and the first does everything else alone."""
     job, first = Job(options), os.environ.get("RANK", "0") == "0" or not _launched()

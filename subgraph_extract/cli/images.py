@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 from torch import Tensor
 
 from ..errors import ExtractionError, check_choice
@@ -68,7 +69,7 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
             ):
                 if file.width * file.height > MAX_PIXELS:
                     raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-                upright = _eight_bit(ImageOps.exif_transpose(file), file.format)
+                upright = _eight_bit(ImageOps.exif_transpose(file), file)
                 image = self._cropped(upright.convert("RGB" if channels == 3 else "L"))
         except Exception as error:
             raise ExtractionError(
@@ -122,13 +123,14 @@ def _images_in(folder: Path, outer: tuple[Path, ...] = ()) -> Iterator[Path]:
         yield from _images_in(path, (*outer, folder.resolve()))
 
 
-def _eight_bit(image: Image.Image, file_format: str | None) -> Image.Image:
+def _eight_bit(image: Image.Image, file: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deeper greys, which makes them white or black."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
-    if image.mode == "I" and file_format == "TIFF":
-        raise ValueError("32-bit integers do not say which value is white; save 8 or 16 bits")
+    bits = file.tag_v2[BITSPERSAMPLE][0] if isinstance(file, TiffImageFile) else 16
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**bits - 1
+    if image.mode == "I" and isinstance(file, TiffImageFile):
+        raise ValueError("signed and 32-bit integers do not say which value is white")
     if not (values.min() >= 0 and values.max() <= white):
         raise ValueError(f"its values are not all from 0 to {white}, so its white is unknown")
     return Image.fromarray((values * (255 / white)).round().astype(np.uint8))

@@ -26,14 +26,14 @@ from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .datasets import Batches, as_inputs
 from .devices import resolve_device
-from .models import build_model, known_inputs, load_program
+from .models import build_model, known_inputs
+from .programs import load_program
 from .quantize import quantize, quantize_for_runtimes
 
 
 class Job:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.device = options, resolve_device(options.device)
-        self.has_data = options.data is not None or "dataset" in options.sections
 
     def runtime(self) -> str:
         """Its name. One for the CPU must be installed."""
@@ -58,11 +58,11 @@ class Job:
             )
         if self.options.quantize == "int4":
             return compress(self.model, self.example, self.options.group_size)
-        if self.has_data:
+        if self.options.has_data:
             self.check_data()
         else:
             print("Without --data, the quantizers' ranges come from noise.", file=sys.stderr)
-        data = self.batches if self.has_data else [self.example]
+        data = self.batches if self.options.has_data else [self.example]
         if self.options.command in ("retarget", "ship"):
             return quantize_for_runtimes(self.model, data, self.options.quantize)
         return quantize(self.model, data, self.options.quantize)
@@ -80,7 +80,7 @@ class Job:
 
     def check_twins(self) -> None:
         command = self.options.command
-        if not self.has_data:
+        if not self.options.has_data:
             raise ExtractionError(
                 f"{command} needs --data: a folder of images or a file of tensors."
             )
@@ -100,7 +100,7 @@ class Job:
         if self.options.quantize is not None:
             raise ExtractionError("Pass either --quantize SCHEME or --quantized FILE, not both.")
         if path.suffix.lower() == ".pt2":
-            return load_program(path, self.device)
+            return load_program(path, self.device, self.options.allow_pickle)
         return self._restored(clone(self.model), self._quantized_checkpoint)
 
     @property
@@ -123,7 +123,7 @@ class Job:
     @cached_property
     def example(self) -> Any:
         """Noise of the input's shape, or real samples if there are any."""
-        if self.has_data:
+        if self.options.has_data:
             count = self._specs[0].shape[0] if self._specs else 1
             for batch in self.batches:
                 return self._fitting(map_tensors(batch, lambda x: x[torch.arange(count) % len(x)]))

@@ -6,13 +6,11 @@ import argparse
 import functools
 import inspect
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.export.passes import move_to_device_pass
 
 from ..errors import ExtractionError, suggest
 from ..frontends.fx_graph import stored_inputs
@@ -20,6 +18,7 @@ from ..support.inputs import Spec
 from ..support.models import as_module, is_a
 from . import hugging_face
 from .config import construct, locate, split
+from .programs import load_program
 
 _ZOOS = ("timm", "torchvision")
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pkl")
@@ -35,12 +34,17 @@ def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
     pretrained = asked if options.pretrained is None else options.pretrained
     if zoo == "hf":
         return construct(name, functools.partial(hugging_face.load, architecture), arguments).eval()
+    if name.lower().endswith(".onnx"):
+        raise ExtractionError(
+            f"{name} is an ONNX file, and MODEL must be the PyTorch model that it was made from. "
+            "Name that, as in timm:resnet18, hf:NAME, net.py:build or model.pt2."
+        )
     if pretrained and zoo not in _ZOOS:
         raise ExtractionError(
             "--pretrained is for timm: and torchvision: models. Use --checkpoint."
         )
     if name.lower().endswith(".pt2"):
-        return load_program(Path(name), device)
+        return load_program(Path(name), device, options.allow_pickle)
     if name.lower().endswith(_CHECKPOINTS) and zoo not in _ZOOS:
         raise ExtractionError(
             f"{name} holds weights, and MODEL says how to build their model. Name that, as in "
@@ -58,19 +62,6 @@ def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
         )
     module = as_module(model)
     return module if isinstance(module, fx.GraphModule) else module.eval()
-
-
-def load_program(path: Path, device: torch.device) -> nn.Module:
-    if not path.is_file() or not zipfile.is_zipfile(path):
-        raise ExtractionError(f"{path} is missing, truncated, or not from torch.export.save.")
-    import torch.ao.quantization.fx._decomposed  # Defines the operators of converted PT2E models.
-
-    try:
-        with path.open("rb") as file:
-            program = torch.export.load(file)
-        return move_to_device_pass(program, device).module()
-    except Exception as error:
-        raise ExtractionError(f"Cannot load {path} as an exported program: {error}") from error
 
 
 def known_inputs(model: nn.Module) -> list[Any] | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from ..errors import ExtractionError
+from ..errors import ExtractionError, first_line
 from ..saving.nncf_models import wrappable
 from ..support.models import clone
 
@@ -51,3 +53,21 @@ def quantize_for_runtimes(model: nn.Module, batches: Any, scheme: str) -> nn.Mod
     )
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
     return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED)
+
+
+@contextlib.contextmanager
+def explaining_missing_nvcc() -> Iterator[None]:
+    """NNCF compiles its CUDA kernels when a quantizer first runs, deep inside any other call."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not (type(cause).__name__ == "InstallationError" and "nvcc" in str(cause)):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        detail = f" ({first_line(cause.__cause__)})" if cause.__cause__ else ""
+        raise ExtractionError(
+            f"NNCF's quantizers need nvcc to run on CUDA, and compiling them failed{detail}. "
+            "Install the CUDA toolkit with nvcc on the PATH, or use --device cpu."
+        ) from error
