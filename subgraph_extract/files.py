@@ -19,16 +19,19 @@ PathLike = str | os.PathLike[str]
 def replacing(path: PathLike) -> Iterator[Path]:
     """A scratch path, whose file becomes `path` if the block ends without an error.
 
-    Any file that is written beside it moves too, and first.
+    Any file that is written beside it moves too, and first. Each is on the disk before it moves.
     """
     target = Path(path)
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
             scratch = Path(folder, target.name)
             yield scratch
-            for companion in set(Path(folder).iterdir()) - {scratch}:
-                companion.replace(target.with_name(companion.name))
-            scratch.replace(target)
+            files = [*set(Path(folder).iterdir()) - {scratch}, scratch]
+            for file in files:
+                with file.open("r+b") as written:
+                    os.fsync(written.fileno())
+            for file in files:
+                file.replace(target.with_name(file.name))
     except OSError as error:
         raise ExtractionError(
             f"Cannot write {str(target)!r}: {error.strerror}. "

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
 from ..files import PathLike, write_whole
 from ..quantizers.grid import Grid
 from ..support import ranks
-from ..support.data import bytes_of, tensors_of
+from ..support.data import digest, tensors_of
 from ..support.models import device_of
-from ..support.trees import tensors_in
+from ..support.trees import map_leaves, tensors_in
 from .samples import Samples
 
-_VERSION, _RUN = 1, "run.json"
+_VERSION, _RUN = 2, "run.json"
 
 
 class Journal:
@@ -34,7 +34,7 @@ class Journal:
         run = {
             "version": _VERSION,
             "options": json.dumps(options, default=list),
-            "model": _digest(_model_parts(samples)),
+            "model": digest(_model_parts(samples)),
             "data": sorted(x for each in ranks.gather(_data_digests(samples)) for x in each),
         }
         _check(self.folder, run)
@@ -46,7 +46,7 @@ class Journal:
         """The result of the work, which is done only once. It is JSON, with tensors and grids."""
         if self.folder is None:
             return work()
-        path = self.folder / f"{_digest([key])[:16]}.safetensors"
+        path = self.folder / f"{digest([key])[:16]}.safetensors"
         if all(ranks.gather(path.is_file())):
             return self._read(path)
         result, tensors = work(), dict[str, Tensor]()
@@ -95,21 +95,19 @@ def _check(folder: Path, run: dict[str, Any]) -> None:
 def _model_parts(samples: Samples) -> Iterator[Any]:
     for program in next(iter(samples.examples)).programs:
         for node in program.tape.nodes:
-            yield node.name, [x for x in node.args if isinstance(x, float)]
+            yield node.name, node.kind, map_leaves((node.args, node.kwargs), _as_anywhere)
             yield from tensors_in(node.value) if node.op is None and not node.depends else ()
         for match in program.quantizers.values():
             yield (grid := match.quantizer.grid) and (grid.qmin, grid.qmax)
 
 
+def _as_anywhere(argument: Any) -> Any:
+    """A run may be resumed on another device."""
+    return None if isinstance(argument, torch.device) else argument
+
+
 def _data_digests(samples: Samples) -> list[str]:
     return [
-        _digest([batch.held_out, batch.mask, *tensors_of(samples.inputs(batch))])
+        digest([batch.held_out, batch.mask, *tensors_of(samples.inputs(batch))])
         for batch in samples.batches
     ]
-
-
-def _digest(parts: Iterable[Any]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(bytes_of(part) if isinstance(part, Tensor) else repr(part).encode())
-    return digest.hexdigest()

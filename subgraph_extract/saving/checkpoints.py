@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from ..errors import ExtractionError, quoted, suggest
 from ..files import write_whole
 from ..graph.graph_model import GraphModel
+from ..support.data import digest
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import is_wrapped_by_nncf, plain_path
 from .graphs import Example, as_graph, fit_graph
 from .nncf_models import compress, with_quantizers
-from .tensor_files import CONFIG_KEYS, read_tensors
+from .tensor_files import CHECKSUM, CONFIG_KEYS, read_tensors
 
 FORMAT_VERSION = 3
 """A file has the lowest that it needs: 1 for NNCF's config, 2 for packed weights, 3 for a graph."""
@@ -54,6 +55,10 @@ def read_checkpoint(
     if config is not None and isinstance(v := entries.get("version"), int) and v > FORMAT_VERSION:
         raise ExtractionError(
             f"{path} has format version {v}. Upgrade subgraph-extract to read it."
+        )
+    if (stored := entries.get(CHECKSUM)) and stored != _checksum(entries.get("state_dict"), config):
+        raise ExtractionError(
+            f"{path} is damaged or was edited: its checksum does not match. Save the model again."
         )
     if key is None and (state := _as_state(content)) is not None:
         return Checkpoint(path, state, None)
@@ -160,17 +165,21 @@ def write_checkpoint(
         model = as_graph(model, example)
         version, described, pickled = 3, {GRAPH: model.stored_graph}, False
     state, config = {k: x.cpu() for k, x in model.state_dict().items()}, json.dumps(described)
+    checksum = {CHECKSUM: _checksum(state, json.loads(config))}
     if path.suffix == ".safetensors" or not pickled:
-        notes = {"version": str(version), "nncf_config": config}
+        notes = {"version": str(version), "nncf_config": config, **checksum}
         tensors = {name: tensor.contiguous().clone() for name, tensor in state.items()}
         write_whole(path, lambda file: file.write(safetensors.torch.save(tensors, notes)))
     else:
-        content = {
-            "version": version,
-            "state_dict": state,
-            "nncf_config": json.loads(config),
-        }
-        write_whole(path, lambda file: torch.save(content, file))
+        content = {"version": version, "state_dict": state, "nncf_config": json.loads(config)}
+        write_whole(path, lambda file: torch.save(content | checksum, file))
+
+
+def _checksum(state: Any, config: Any) -> str:
+    parts: list[Any] = [json.dumps(config, default=repr)]
+    for name, tensor in sorted((_as_state(state) or {}).items()):
+        parts += [f"{name} {tensor.dtype} {list(tensor.shape)}", tensor]
+    return digest(parts)
 
 
 def _nncf_config(model: nn.Module) -> Any:

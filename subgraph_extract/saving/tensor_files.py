@@ -18,6 +18,7 @@ import torch
 from ..errors import ExtractionError
 
 CONFIG_KEYS = ("nncf_config", "compression_config")
+CHECKSUM = "content_sha256"
 _TRUST = "If you trust the file, pass --allow-pickle."
 _IN_FOLDER = ("*.safetensors.index.json", "*.bin.index.json", "*.safetensors", "pytorch_model.bin")
 
@@ -73,7 +74,8 @@ def _safetensors(path: Path) -> dict[str, Any]:
     state = safetensors.torch.load_file(path)
     if not config:
         return state
-    return {"state_dict": state, "version": int(notes.get("version", 1)), **config}
+    version = int(notes.get("version", 1))
+    return {"state_dict": state, "version": version, CHECKSUM: notes.get(CHECKSUM), **config}
 
 
 def _harmless_types(path: Path) -> list[Any]:

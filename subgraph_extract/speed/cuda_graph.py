@@ -93,6 +93,7 @@ class _Graph:
 def _capture(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
     """Not by `torch.cuda.graph`, which keeps its stream current if the capture fails."""
     graph = torch.cuda.CUDAGraph()
+    _drop_cublas_workspaces()
     graph.capture_begin(capture_error_mode="thread_local")  # Other threads go on serving.
     try:
         results = function(*inputs)
@@ -100,7 +101,14 @@ def _capture(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[An
     except BaseException:
         _abandon(graph)
         raise
+    finally:
+        _drop_cublas_workspaces()
     return graph, results
+
+
+def _drop_cublas_workspaces() -> None:
+    """So a capture allocates its own, in the graph's pool, and no other work uses or frees that."""
+    torch._C._cuda_clearCublasWorkspaces()
 
 
 def _abandon(graph: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -68,6 +69,14 @@ def ordered_inputs(model: nn.Module, batch: Inputs) -> list[Tensor]:
 def bytes_of(tensor: Tensor) -> memoryview:
     """To hash it, whatever its type and device."""
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """The SHA-256 of tensors and plain values."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(bytes_of(part) if isinstance(part, Tensor) else repr(part).encode())
+    return total.hexdigest()
 
 
 def size_of(batch: Inputs) -> int:

@@ -16,6 +16,7 @@ from ..errors import ExtractionError
 from ..pairing.outputs import OutputMeter
 from ..pairing.positions import counted
 from ..support import ranks
+from ..support.models import clone, set_eval
 from ..support.state import grad_mode, under
 
 _AGREEMENT_CONFIDENCE, _SQNR_CONFIDENCE = 0.85, 0.99
@@ -112,7 +113,7 @@ class Metric(Target):
     @under(grad_mode(False))
     def _call(self, model: nn.Module) -> float:
         self.calls += 1
-        value = self.metric(model)
+        value = self.metric(_copy_in_eval_mode(model))
         try:
             number = float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -190,6 +191,13 @@ def chosen_target(
         raise ExtractionError("metric must be a function, which takes a model and gives a score.")
     _check("max_drop", max_drop, "0 or more, in the metric's own units", 0, math.inf)
     return lambda samples: Metric(samples, metric, max_drop)
+
+
+def _copy_in_eval_mode(model: nn.Module) -> nn.Module:
+    """For the user's code, which may change what it is given."""
+    copy = clone(model)
+    set_eval(list(copy.modules()))
+    return copy
 
 
 def _check(name: str, value: Any, what: str, low: float, high: float) -> None:
