@@ -283,7 +283,12 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         add("--agreement", type=share, metavar="SHARE", help="with the float model's top class")
         add("--output-sqnr", type=decibels, metavar="DB", help="for a model that is no classifier")
         add("--html", type=path, metavar="FILE", help="also write a page with every step's report")
+    if name in ("retarget", "export", "ship"):
+        what = "where the file will run (default: any, which is right on all)"
+        add("--processor", choices=PROCESSORS, default="any", help=what)
     if name in ("export", "ship"):
+        what = "write a timm: or torchvision: model that has no trained weights"
+        add("--random-weights", action="store_true", help=what)
         what = "beside the batch, such as 2:height 3:width"
         add("--dynamic-axes", type=axis, nargs="+", metavar="AXIS:NAME", help=what)
     if name in ("calibrate", "ship"):
@@ -324,7 +329,7 @@ def _add_calibration(add: Callable[..., Any]) -> None:
 
 def _add_export(add: Callable[..., Any]) -> None:
     add("--output", type=path, metavar="FILE")
-    add("--unsigned", action="store_true", help="also for symmetric activations")
+    add("--unsigned", action="store_true", help="uint8 activations, also for TensorRT")
     add("--runtime", choices=RUNTIMES, help="write the file for it, and prove it there")
     add(
         "--no-int4",

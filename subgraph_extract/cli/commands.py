@@ -113,8 +113,9 @@ def _export(job: Job) -> Report:
     options, runtime = job.options, job.runtime()
     flags = {"int4": options.no_int4, "signed": options.unsigned}
     types = {key: False for key, is_off in flags.items() if is_off}
-    outputs.write_onnx(job.quantized, job.example, options, batchnorm=options.batchnorm, **types)
-    return verify_onnx(job.quantized, job.example, options.output, runtime=runtime)
+    outputs.write_onnx(job.quantized, job, batchnorm=options.batchnorm, **types)
+    target: Any = {"runtime": runtime, "processor": options.processor}
+    return verify_onnx(job.quantized, job.example, options.output, **target)
 
 
 def _retarget(job: Job) -> Report:
@@ -122,7 +123,8 @@ def _retarget(job: Job) -> Report:
 
     if job.options.output.suffix in (".pt2", ".onnx"):
         raise ExtractionError("retarget writes a checkpoint. Name it like placed.safetensors.")
-    model: Any = retarget(*job.twins(), job.batches, runtime=job.runtime(), progress=os.isatty(2))
+    target: Any = {"runtime": job.runtime(), "processor": job.options.processor}
+    model: Any = retarget(*job.twins(), job.batches, progress=os.isatty(2), **target)
     write_checkpoint(model, outputs.in_its_folder(job.options.output))
     return model.retarget_report
 

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
-import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from ..errors import ExtractionError, quoted
+from ..errors import ExtractionError
 from ..report import text_of
-from ..saving.tensor_files import read_tensors
 from ..support import ranks
 from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .config import construct, locate, split
-from .images import MEAN, STD, ImageFolder, normalised
+from .images import ImageFolder, ProcessedImages
 from .models import image_channels, preprocessing
+from .tensor_data import tensor_dataset
+from .text import Lines, is_text, token_runs
 
 _SAMPLES, _BATCH = 128, 8
-_TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".tokens")
-_INPUT_KEYS = ("input_ids", "pixel_values", "inputs", "input", "images", "x", "data")
 
 
 class Batches:
@@ -41,7 +38,9 @@ class Batches:
     ) -> None:
         self.model, self.device, self.limit = model, device, options.samples or _SAMPLES
         self.dataset = _dataset(options, model, shape)
-        self.asked = None if _is_text(options.data) else options.input_shape
+        self.asked = None if is_text(options.data) else options.input_shape
+        own = isinstance(self.dataset, Lines | ProcessedImages)
+        collating = {"collate_fn": self.dataset.collate} if own else {}
         if hasattr(self.dataset, "__getitem__") and hasattr(self.dataset, "__len__"):
             size = len(self.dataset)
             if not size:
@@ -56,7 +55,7 @@ class Batches:
         batch = str(options.batch_size or self.arguments.get("batch_size", usual))
         if not batch.isdecimal() or not int(batch):
             raise ExtractionError(f"The dataloader's batch_size must be 1 or more, not {batch}.")
-        self.arguments["batch_size"] = int(batch)
+        self.arguments = collating | self.arguments | {"batch_size": int(batch)}
 
     def __iter__(self) -> Iterator[Any]:
         return self._from(self.dataset)
@@ -75,7 +74,7 @@ class Batches:
 
     def _check(self, number: int, tensors: list[Tensor]) -> None:
         for x in tensors[:1]:
-            if not x.isfinite().all():
+            if not x.isfinite().all() or any(other.isnan().any() for other in tensors[1:]):
                 raise ExtractionError(
                     f"Batch {number} of the data holds NaN or infinity. Remove or repair it."
                 )
@@ -102,84 +101,46 @@ class Batches:
 
 def as_inputs(model: nn.Module, batch: Any) -> Any:
     """Models of the transformers library take theirs by name."""
-    if isinstance(batch, Tensor) and hugging_face.is_pretrained_model(model):
+    if isinstance(batch, Tensor | dict) and hugging_face.is_pretrained_model(model):
         return hugging_face.as_inputs(model, batch)
     return batch
 
 
-def _is_text(path: Path | None) -> bool:
-    return path is not None and path.suffix.lower() in _TEXT_SUFFIXES and not path.is_dir()
-
-
 def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
-    if _is_text(options.data):
-        if getattr(model, "main_input_name", None) != "input_ids":
-            raise ExtractionError(
-                f"{options.data} is text, which is for hf: models that take tokens."
-            )
-        length, count = shape[-1] if shape else hugging_face.TOKENS, options.samples or _SAMPLES
-        return TensorDataset(hugging_face.token_runs(model, options.data, length, count))
+    if is_text(options.data):
+        return _text(options, model, shape)
     if options.data is None:
         kind, arguments = split("dataset", options.sections["dataset"])
+    elif options.data.is_dir():
+        kind, arguments = "images", {"root": options.data}
     else:
-        kind, arguments = (
-            ("images", {"root": options.data})
-            if options.data.is_dir()
-            else ("tensors", {"path": options.data})
-        )
+        kind, arguments = "tensors", {"path": options.data}
     if kind == "images":
-        arguments = preprocessing(model) | arguments
-        if shape is None and "shape" not in arguments:
-            raise ExtractionError(
-                "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
-            )
-        arguments["shape"] = arguments.get("shape") or (shape or ())[1:]
-        return construct(kind, ImageFolder, arguments)
-    if kind == "tensors":
-        return TensorDataset(
-            _as_input(_samples(construct(kind, _tensors, arguments), model, shape), model, shape)
+        return _images(arguments, model, shape, is_asked=options.input_shape is not None)
+    make = functools.partial(tensor_dataset, model, shape) if kind == "tensors" else locate(kind)
+    return construct(kind, make, arguments)
+
+
+def _text(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
+    if getattr(model, "main_input_name", None) != "input_ids":
+        raise ExtractionError(f"{options.data} is text, which is for hf: models that take tokens.")
+    if hugging_face.is_text_encoder(model):
+        return Lines(model, options.data, options.input_shape and options.input_shape[-1])
+    length, count = shape[-1] if shape else hugging_face.TOKENS, options.samples or _SAMPLES
+    return TensorDataset(token_runs(model, options.data, length, count))
+
+
+def _images(
+    arguments: dict[str, Any], model: nn.Module, shape: tuple[int, ...] | None, is_asked: bool
+) -> Any:
+    """A config that says how to prepare them is obeyed, and else the model's own processor."""
+    if arguments.keys() == {"root"} and (process := hugging_face.ImageProcessor.of(model)):
+        is_other = shape and is_asked and shape[1:] != (hugging_face.known_shape(model) or ())[1:]
+        size = shape[-2:] if shape and is_other else None
+        return ProcessedImages(arguments["root"], process, image_channels(model) or 3, size)
+    if shape is None and "shape" not in arguments:
+        raise ExtractionError(
+            "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
         )
-    return construct(kind, locate(kind), arguments)
-
-
-def _as_input(samples: Tensor, model: nn.Module, shape: tuple[int, ...] | None) -> Tensor:
-    """Images with their channels last, or in bytes, become what the model takes."""
-    channels = shape[1] if shape and len(shape) == 4 else image_channels(model)
-    if channels and samples.dim() == 4:
-        if samples.shape[1] != channels and samples.shape[3] == channels:
-            print("The data has its channels last, and is transposed.", file=sys.stderr)
-            samples = samples.permute(0, 3, 1, 2).contiguous()
-        if samples.dtype == torch.uint8:
-            print("The data is in bytes, and is normalised as images are.", file=sys.stderr)
-            facts = preprocessing(model)
-            return normalised(samples, facts.get("mean", MEAN), facts.get("std", STD))
-    return samples.float() if samples.is_floating_point() else samples
-
-
-def _samples(parts: list[Tensor], model: nn.Module, shape: tuple[int, ...] | None) -> Tensor:
-    """A list holds batches, or else samples, which have one axis less than the model takes."""
-    rank = len(shape) if shape else image_channels(model) and 4
-    if len({part.shape[1:] for part in parts}) > 1:
-        raise ExtractionError("The tensors of the data differ in shape. Give them all one size.")
-    are_samples = rank and parts[0].dim() == rank - 1
-    return torch.stack(parts) if are_samples else torch.cat(parts) if parts[1:] else parts[0]
-
-
-def _tensors(path: str | Path) -> list[Tensor]:
-    """A file's tensor, or those of its list, without labels."""
-    is_numpy = (path := Path(path)).suffix.lower() in (".npy", ".npz")
-    remedy = "Data must be plain tensors: save it as torch.save(samples, path)."
-    content = np.load(path) if is_numpy else read_tensors(path, remedy=remedy)
-    if isinstance(content, Mapping):
-        keys = [key for key in _INPUT_KEYS if key in content][:1] or list(content)
-        if len(keys) != 1:
-            raise ExtractionError(
-                f"{path} holds {quoted(keys[:8])}. Name the model's input 'inputs'."
-            )
-        content = content[keys[0]]
-    parts = content if isinstance(content, list | tuple) else [content]
-    parts = [torch.from_numpy(part) if isinstance(part, np.ndarray) else part for part in parts]
-    if not parts or not all(isinstance(part, Tensor) and part.dim() for part in parts):
-        raise ExtractionError(f"{path} must hold a tensor with samples along its first axis.")
-    labelled = len(parts) == 2 and parts[0].shape[1:] != parts[1].shape[1:]
-    return parts[:1] if labelled else parts
+    shaped = {"shape": arguments.get("shape") or (shape or ())[1:]}
+    return construct("images", ImageFolder, preprocessing(model) | arguments | shaped)

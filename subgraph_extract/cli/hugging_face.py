@@ -1,12 +1,13 @@
-"""`hf:NAME_OR_FOLDER`: models of the transformers library, their inputs, and text for them."""
+"""`hf:NAME_OR_FOLDER`: models of the transformers library, and the inputs that they are served."""
 
 from __future__ import annotations
 
-import contextlib
-from pathlib import Path
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
@@ -14,11 +15,27 @@ from ..support.inputs import Spec
 from ..support.models import is_a
 
 TOKENS = 256
-_LETTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**20
 
 
 def is_pretrained_model(model: nn.Module) -> bool:
     return is_a(model, "PreTrainedModel")
+
+
+def takes_tokens(model: nn.Module) -> bool:
+    return is_pretrained_model(model) and model.main_input_name == "input_ids"
+
+
+def is_text_encoder(model: Any) -> bool:
+    """It is served padded batches of whole texts, where a decoder continues a run of tokens."""
+    return takes_tokens(model) and (model.config.is_encoder_decoder or not model.can_generate())
+
+
+def has_token_types(model: Any) -> bool:
+    return takes(model, "token_type_ids") and getattr(model.config, "type_vocab_size", 0) > 1
+
+
+def takes(model: nn.Module, name: str) -> bool:
+    return name in inspect.signature(model.forward).parameters
 
 
 def load(name: str, /, **arguments: Any) -> nn.Module:
@@ -34,79 +51,87 @@ def load(name: str, /, **arguments: Any) -> nn.Module:
     arguments = {"dtype": torch.float32, "trust_remote_code": False, **arguments}
     model = (kinds[0] if kinds else library.AutoModel).from_pretrained(name, **arguments)
     model.config.use_cache = False
-    if model.main_input_name == "pixel_values":
-        model.pretrained_cfg = _image_facts(library, name, config)
     return model
+
+
+def tokenizer_of(model: Any) -> Any:
+    name = model.config.name_or_path
+    try:
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ExtractionError(f"Cannot load the tokenizer of {name}: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Made up, for want of its files.
+        raise ExtractionError(f"{name} has no tokenizer. Save one there with save_pretrained.")
+    return tokenizer
+
+
+class ImageProcessor:
+    """Turns images into a batch, as the model's own processor does."""
+
+    def __init__(self, model: nn.Module, processor: Any) -> None:
+        self.model, self.processor = model, processor
+
+    @classmethod
+    def of(cls, model: Any) -> ImageProcessor | None:
+        if not is_pretrained_model(model) or model.main_input_name != "pixel_values":
+            return None
+        library, name = _transformers(), model.config.name_or_path
+        try:
+            return cls(model, library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+        except OSError:  # It was saved without one.
+            return None
+
+    def __call__(self, images: Sequence[Any], keep_size: bool = False) -> dict[str, Tensor]:
+        steps = ("do_resize", "do_center_crop") if keep_size else ()
+        skipped = {step: False for step in steps if getattr(self.processor, step, False)}
+        batch = self.processor(list(images), return_tensors="pt", **skipped)
+        return {name: x for name, x in batch.items() if takes(self.model, name)}
 
 
 def known_shape(model: Any) -> tuple[int, ...] | None:
     config = model.config
     if model.main_input_name == "input_ids":
-        return 1, min(TOKENS, getattr(config, "max_position_embeddings", TOKENS))
+        return 1, min(TOKENS, longest_text(model))
+    if model.main_input_name == "pixel_values":
+        size, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+        height, width = (size, size) if isinstance(size, int) else size
+        if process := ImageProcessor.of(model):
+            blank = Image.new("L" if channels == 1 else "RGB", (width, height))
+            return tuple(process([blank])["pixel_values"].shape)
+        return 1, channels, height, width
     if model.main_input_name == "input_features" and hasattr(config, "max_source_positions"):
         return 1, config.num_mel_bins, 2 * config.max_source_positions
     return (1, 16000) if model.main_input_name == "input_values" else None
+
+
+def longest_text(model: Any) -> int:
+    """In tokens. RoBERTa and its kin count positions from past the padding index."""
+    positions = getattr(model.config, "max_position_embeddings", None) or -1
+    tables = (x for name, x in model.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return (positions if positions > 0 else 512) - (0 if padding is None else padding + 1)
 
 
 def spec(model: Any, shape: tuple[int, ...]) -> Spec:
     return Spec(shape, torch.int64 if model.main_input_name == "input_ids" else model.dtype)
 
 
-def as_inputs(model: Any, x: Tensor) -> dict[str, Tensor]:
-    """An encoder-decoder also needs the start of its output."""
-    inputs = {model.main_input_name: x}
-    if model.config.is_encoder_decoder and hasattr(model.config, "decoder_start_token_id"):
-        start = model.config.decoder_start_token_id or 0
-        ids = torch.full((len(x), 1), start, device=x.device)
-        follows = model.main_input_name == "input_ids"
-        inputs["decoder_input_ids"] = torch.cat([ids, x[:, :-1]], 1) if follows else ids
-    return inputs
-
-
-def token_runs(model: Any, path: Path, length: int, count: int) -> Tensor:
-    """The text's tokens in rows of `length`, or in one shorter row.
-
-    Of a long text, only enough pieces for `count` rows are tokenized, spread over all of it.
-    """
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        name = model.config.name_or_path
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except UnicodeDecodeError as error:
-        raise ExtractionError(f"{path} is not UTF-8 text: {error.reason}. Save it so.") from error
-    except (OSError, ValueError) as error:
-        raise ExtractionError(f"Cannot turn {path} into tokens: {error}") from error
-    options = {"add_special_tokens": False, "verbose": False}
-    size = _LETTERS_PER_TOKEN * length
-    if len(text) > max(count * size, _SHORT_TEXT):
-        starts = (len(text) * number // count for number in range(count))
-        rows = [tokenizer(text[n : n + size], **options)["input_ids"][1:] for n in starts]
-        if whole := [row[:length] for row in rows if len(row) >= length]:
-            return torch.tensor(whole)
-    ids = torch.tensor(tokenizer(text, **options)["input_ids"])
-    if len(ids) < 2:
-        raise ExtractionError(f"{path} holds no text, or the model's folder has no tokenizer.")
-    length = min(length, len(ids))
-    return ids[: len(ids) // length * length].view(-1, length)
-
-
-def _image_facts(library: Any, name: str, config: Any) -> dict[str, Any]:
-    """In timm's terms."""
-    side = getattr(config, "image_size", 224)
-    side, facts = side if isinstance(side, int) else side[0], dict[str, Any]()
-    with contextlib.suppress(OSError, ValueError):  # It has no image processor.
-        saved = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
-        size = dict(saved.get("size") or {})
-        crop = dict(saved.get("crop_size") or {}) if saved.get("do_center_crop") else {}
-        side = (
-            crop.get("height") or size.get("height") or min(size.get("shortest_edge") or side, side)
-        )
-        facts = {"mean": saved.get("image_mean"), "std": saved.get("image_std")}
-        facts["interpolation"] = "bilinear" if saved.get("resample") == 2 else "bicubic"
-        facts["crop_mode"] = "center" if size.get("shortest_edge") else "squash"
-        scaled = size.get("shortest_edge") or size.get("height") or side
-        facts["crop_pct"] = saved.get("crop_pct") or (side / scaled if crop else 1.0)
-    return {"input_size": (getattr(config, "num_channels", 3), side, side), **facts}
+def as_inputs(model: Any, given: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+    """With what else the model is served: a mask, token types, the start of a decoder's output."""
+    given = {model.main_input_name: given} if isinstance(given, Tensor) else given
+    if (x := given.get(model.main_input_name)) is None:
+        return given
+    inputs, config = {model.main_input_name: x}, model.config
+    if is_text_encoder(model) and takes(model, "attention_mask"):
+        padding = getattr(config, "pad_token_id", None)
+        mask = torch.ones_like(x) if padding is None else x.ne(padding).long()
+        inputs["attention_mask"] = mask.index_fill(1, mask.new_zeros(1).long(), 1)
+    if is_text_encoder(model) and has_token_types(model):
+        inputs["token_type_ids"] = torch.zeros_like(x)
+    if config.is_encoder_decoder and hasattr(config, "decoder_start_token_id"):
+        ids = torch.full((len(x), 1), config.decoder_start_token_id or 0, device=x.device)
+        inputs["decoder_input_ids"] = torch.cat([ids, x[:, :-1]], 1) if takes_tokens(model) else ids
+    return inputs | given
 
 
 def _transformers() -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -49,32 +50,15 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
         check_choice("interpolation", interpolation, tuple(_FILTERS))
         self.shape, self.mean, self.std = tuple(shape), mean, std
         self.crop_pct, self.crop_mode, self.filter = crop_pct, crop_mode, _FILTERS[interpolation]
-        self.paths = sorted(_images_in(Path(root)))
-        if not self.paths:
-            raise ExtractionError(
-                f"No images in {str(root)!r}. Name a folder with JPEG or PNG files."
-            )
+        self.paths = _image_paths(root)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Tensor:
-        path, (channels, height, width) = self.paths[index], self.shape
-        try:
-            # Given a name, Pillow maps a plain TIFF to memory, and misreads a turned one.
-            with (
-                warnings.catch_warnings(action="ignore"),
-                path.open("rb") as raw,
-                Image.open(raw) as file,
-            ):
-                if file.width * file.height > MAX_PIXELS:
-                    raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
-                upright = _eight_bit(ImageOps.exif_transpose(file), file)
-                image = self._cropped(upright.convert("RGB" if channels == 3 else "L"))
-        except Exception as error:
-            raise ExtractionError(
-                f"Cannot read the image {str(path)!r}: {error}. Remove or replace it."
-            ) from error
+        channels, height, width = self.shape
+        with _opened(self.paths[index], channels) as whole:
+            image = self._cropped(whole)
         pixels = torch.from_numpy(np.array(image)).view(height, width, channels)
         return normalised(pixels.permute(2, 0, 1), self.mean, self.std)
 
@@ -99,6 +83,30 @@ class ImageFolder(torch.utils.data.Dataset[Tensor]):
         return result
 
 
+class ProcessedImages(torch.utils.data.Dataset[Image.Image]):
+    """The images at any depth, which `process` makes into batches: at `size`, if one is given."""
+
+    def __init__(
+        self,
+        root: str | Path,
+        process: Callable[..., dict[str, Tensor]],
+        channels: int,
+        size: Sequence[int] | None,
+    ) -> None:
+        self.paths, self.process = _image_paths(root), process
+        self.channels, self.size = channels, size
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> Image.Image:
+        with _opened(self.paths[index], self.channels) as image:
+            return ImageOps.fit(image, (self.size[1], self.size[0])) if self.size else image
+
+    def collate(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
+        return self.process(images, keep_size=bool(self.size))
+
+
 def normalised(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Of bytes. If the statistics are for another number of channels, their mean is used."""
 
@@ -107,6 +115,32 @@ def normalised(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> T
         return tensor if len(tensor) == pixels.shape[-3] else tensor.mean()
 
     return ((pixels / 255 - per_channel(mean)) / per_channel(std)).contiguous()
+
+
+@contextlib.contextmanager
+def _opened(path: Path, channels: int) -> Iterator[Image.Image]:
+    """Upright and in bytes. An error in the block is blamed on the file."""
+    try:
+        # Given a name, Pillow maps a plain TIFF to memory, and misreads a turned one.
+        with (
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as raw,
+            Image.open(raw) as file,
+        ):
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"it has more than the limit of {MAX_PIXELS:,} pixels")
+            upright = _eight_bit(ImageOps.exif_transpose(file), file)
+            yield upright.convert("L" if channels == 1 else "RGB")
+    except Exception as error:
+        raise ExtractionError(
+            f"Cannot read the image {str(path)!r}: {error}. Remove or replace it."
+        ) from error
+
+
+def _image_paths(root: str | Path) -> list[Path]:
+    if not (paths := sorted(_images_in(Path(root)))):
+        raise ExtractionError(f"No images in {str(root)!r}. Name a folder with JPEG or PNG files.")
+    return paths
 
 
 def _images_in(folder: Path, outer: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -138,6 +138,19 @@ class Job:
             else noise
         )
 
+    @cached_property
+    def dynamic_axes(self) -> dict[int, str]:
+        """Of the first input: those asked for, an encoder's length, and where the data varies."""
+        shape, asked = tensors_in(self.example)[0].shape, dict(self.options.dynamic_axes or ())
+        if any(axis >= len(shape) for axis in asked):
+            raise ExtractionError(
+                f"--dynamic-axes takes axes below {len(shape)}, the rank of the input."
+            )
+        shapes = [tensors_in(x)[0].shape for x in self.batches] if self.options.has_data else []
+        varied = [n for n in range(1, len(shape)) if any(x[n] != shape[n] for x in shapes)]
+        length = {1: "length"} if hugging_face.is_text_encoder(self._built) else {}
+        return {axis: f"axis{axis}" for axis in varied} | length | asked
+
     def _fitting(self, example: Any) -> Any:
         """The model is tried on its data once, so that a later error is not blamed on it."""
         try:

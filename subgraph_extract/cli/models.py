@@ -55,13 +55,21 @@ def build_model(options: argparse.Namespace, device: torch.device) -> nn.Module:
         factory = _zoo_factory(zoo, architecture, pretrained) if zoo in _ZOOS else locate(name)
         model = factory if isinstance(factory, nn.Module) else construct(name, factory, arguments)
     if not (pretrained or options.checkpoint or {"weights", "checkpoint_path"} & arguments.keys()):
-        unless = "" if zoo in _ZOOS else ", unless it loads its own"
-        flags = "--pretrained or --checkpoint" if zoo in _ZOOS else "--checkpoint"
-        print(
-            f"{name} has random weights{unless}. For trained ones, pass {flags}.", file=sys.stderr
-        )
+        _note_random_weights(name, options, is_known=zoo in _ZOOS)
     module = as_module(model)
     return module if isinstance(module, fx.GraphModule) else module.eval()
+
+
+def _note_random_weights(name: str, options: argparse.Namespace, is_known: bool) -> None:
+    """A factory of the user's may load its own. For `export`, those of `--quantized` will do."""
+    if options.command == "export" and options.quantized:
+        return
+    unless = "" if is_known else ", unless it loads its own"
+    flags = "--pretrained or --checkpoint" if is_known else "--checkpoint"
+    note = f"{name} has random weights{unless}. For trained ones, pass {flags}."
+    if is_known and options.command in ("export", "ship") and not options.random_weights:
+        raise ExtractionError(f"{note} To write a file of random ones, pass --random-weights.")
+    print(note, file=sys.stderr)
 
 
 def known_inputs(model: nn.Module) -> list[Any] | None:

@@ -17,11 +17,13 @@ from tqdm import tqdm
 from ..export.program import capture_program
 from ..extraction import program_of
 from ..files import replacing, write_whole
+from ..graph.node import Node
 from ..matching.selection import select
 from ..modules.block import Block
 from ..report import Report, Row
 from ..support.inputs import Spec
 from ..support.trees import tensors_in
+from .job import Job
 from .paths import MANIFEST, check_free
 
 
@@ -91,24 +93,39 @@ def in_its_folder(path: Path) -> Path:
     return path
 
 
-def write_onnx(
-    model: nn.Module, example: Any, options: argparse.Namespace, **settings: Any
-) -> None:
+def write_onnx(model: nn.Module, job: Job, **settings: Any) -> None:
     """With the model's own names for the inputs and outputs."""
     from ..export.onnx_file import export_onnx
 
+    example, options = job.example, job.options
     whole = select(program_of(model, example), [""], [""])
-    inputs, axes = list(whole.inputs), dict(options.dynamic_axes or ())
+    inputs = list(whole.inputs)
+    axes = _axes_of_each(whole.inputs, job.dynamic_axes, tensors_in(example)[0].shape)
     export_onnx(
         model,
         example,
         in_its_folder(options.output),
         input_names=inputs,
         output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
-        dynamic_axes=dict.fromkeys(inputs, axes) if axes else None,
+        dynamic_axes=axes or None,
         runtime=options.runtime,
+        processor=options.processor,
         **settings,
     )
+
+
+def _axes_of_each(
+    inputs: dict[str, Node], axes: dict[int, str], first: torch.Size
+) -> dict[str, dict[int, str]]:
+    """The first input's axes are also those of the same size in the others, such as its mask."""
+    found: dict[str, dict[int, str]] = {}
+    for name, node in inputs.items():
+        shape = node.shape or ()
+        for axis, label in axes.items():
+            places = axis + len(shape) - len(first), axis
+            for place in [x for x in places if 0 <= x < len(shape) and shape[x] == first[axis]][:1]:
+                found.setdefault(name, {})[place] = label
+    return found
 
 
 def _file_names(names: Iterable[str], suffix: str) -> list[str]:

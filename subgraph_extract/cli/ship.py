@@ -59,7 +59,8 @@ def ship(job: Job) -> Shipment:
     options, runtime = job.options, job.runtime()
     _check(job)
     reference, quantized = job.twins()
-    shared: Any = {"runtime": runtime, "progress": os.isatty(2)}
+    target: Any = {"runtime": runtime, "processor": options.processor}
+    shared = target | {"progress": os.isatty(2)}
     _say(f"Placing the quantizers for {runtime}")
     placed: Any = retarget(reference, quantized, job.batches, timed=False, **shared)
     _say("Recovering the accuracy")
@@ -74,8 +75,8 @@ def ship(job: Job) -> Shipment:
         **shared,
     )
     _say("Writing the file, and proving it")
-    outputs.write_onnx(model, job.example, options)
-    proof = verify_onnx(model, job.example, options.output, runtime=runtime, float_model=reference)
+    outputs.write_onnx(model, job)
+    proof = verify_onnx(model, job.example, options.output, float_model=reference, **target)
     reports = {"retarget": placed.retarget_report, "recover": model.recovery_report, "proof": proof}
     shipment = _shipment(job, reports)
     if options.html:
@@ -91,9 +92,7 @@ def _check(job: Job) -> None:
         raise ExtractionError("ship writes ONNX. Name --output like model.onnx.")
     job.check_twins()
     job.check_data()
-    rank = min(x.dim() for x in tensors_in(job.example))
-    if any(axis >= rank for axis, _ in options.dynamic_axes or ()):
-        raise ExtractionError(f"--dynamic-axes takes axes below {rank}, the rank of the input.")
+    job.dynamic_axes  # noqa: B018 (It is checked as it is made.)
     results = outputs_of(program_of(job.model, job.example).tape).values()
     has_classes = any(
         x.is_logits or not x.node.dtype.is_floating_point for x in results if x.node.dtype
