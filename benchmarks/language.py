@@ -31,7 +31,8 @@ def main(argv: list[str] | None = None) -> None:
     model = recipes.from_hub(args.model).to(args.device)
 
     def batches(name: str, count: int) -> list[dict[str, Any]]:
-        runs = token_runs(model, args.text / f"{name}.txt", 16 if args.quick else recipes.TOKENS)
+        length = 16 if args.quick else recipes.TOKENS
+        runs = token_runs(model, args.text / f"{name}.txt", length, count)
         return [{"input_ids": row[None].to(args.device)} for row in runs[:count]]
 
     data, scored = batches("calibration", 32), batches("evaluation", 16)

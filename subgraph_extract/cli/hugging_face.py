@@ -77,7 +77,9 @@ class ImageProcessor:
             return None
         library, name = _transformers(), model.config.name_or_path
         try:
-            return cls(model, library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False))
+            return cls(
+                model, library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+            )
         except OSError:  # It was saved without one.
             return None
 

@@ -120,11 +120,11 @@ def _axes_of_each(
     """The first input's axes are also those of the same size in the others, such as its mask."""
     found: dict[str, dict[int, str]] = {}
     for name, node in inputs.items():
-        shape = node.shape or ()
+        shape, prefix = node.shape or (), "decoder_" if name.startswith("decoder_") else ""
         for axis, label in axes.items():
             places = axis + len(shape) - len(first), axis
             for place in [x for x in places if 0 <= x < len(shape) and shape[x] == first[axis]][:1]:
-                found.setdefault(name, {})[place] = label
+                found.setdefault(name, {})[place] = prefix + label
     return found
 
 

@@ -14,7 +14,6 @@ from ..extraction import program_of
 from ..pairing.outputs import outputs_of
 from ..proof.verify_onnx import verify_onnx
 from ..report import Report
-from ..support.trees import tensors_in
 from ..tuning.recover import recover
 from ..tuning.retarget import retarget
 from . import outputs
@@ -60,9 +59,11 @@ def ship(job: Job) -> Shipment:
     _check(job)
     reference, quantized = job.twins()
     target: Any = {"runtime": runtime, "processor": options.processor}
-    shared = target | {"progress": os.isatty(2)}
+    progress = os.isatty(2)
     _say(f"Placing the quantizers for {runtime}")
-    placed: Any = retarget(reference, quantized, job.batches, timed=False, **shared)
+    placed: Any = retarget(
+        reference, quantized, job.batches, timed=False, progress=progress, **target
+    )
     _say("Recovering the accuracy")
     model: Any = recover(
         reference,
@@ -72,7 +73,8 @@ def ship(job: Job) -> Shipment:
         output_sqnr=options.output_sqnr,
         validation_data=options.validation_data and job.batches_of(options.validation_data),
         resume=options.resume,
-        **shared,
+        runtime=runtime,
+        progress=progress,
     )
     _say("Writing the file, and proving it")
     outputs.write_onnx(model, job)

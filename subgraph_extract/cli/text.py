@@ -45,7 +45,9 @@ class Lines(torch.utils.data.Dataset[Any]):
     def collate(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         length = self.longest if self.padding == "max_length" else None
         return dict(
-            self.tokenizer.pad(samples, padding=self.padding, max_length=length, return_tensors="pt")
+            self.tokenizer.pad(
+                samples, padding=self.padding, max_length=length, return_tensors="pt"
+            )
         )
 
 

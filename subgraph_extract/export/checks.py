@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from ..errors import ExtractionError, quoted
-from ..graph.cut import Cut
-from ..graph.node import Node
 from ..runtimes.common.patterns import op_of
 from ..runtimes.common.runtime import Runtime
 from .qdq import LAYER
 from .subject import Subject
-
-_SIGNS = {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}
-_ARITHMETIC = {operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//"}
 
 
 def check_for(runtime: Runtime, model: ir.Model, path: Path) -> None:
@@ -58,28 +51,3 @@ def warn_of_float8(subject: Subject) -> None:
             "the same values. The file is not smaller or faster for them.",
             stacklevel=2,
         )
-
-
-def warn_of_size_tests(cut: Cut) -> None:
-    """A test for equality fixes the size, and was refused."""
-    tests = {
-        f"`{_text(test)}` in {guard.call or 'the model'!r} was {guard.args[1]}"
-        for guard in cut.guards
-        if (test := guard.args[0]).op in _SIGNS
-    }
-    if tests:
-        warnings.warn(
-            f"The model's code compares sizes: {'; '.join(sorted(tests)[:3])}. At any size, the "
-            "file does what it did for the example.",
-            stacklevel=2,
-        )
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, Node):
-        return str(value)
-    if (sign := (_SIGNS | _ARITHMETIC).get(value.op)) and len(value.args) == 2:  # type: ignore[arg-type]
-        return f" {sign} ".join(map(_text, value.args))
-    if value.kind == "size":
-        return f"size({', '.join(map(str, value.args[1:]))})"
-    return str(value.value)

@@ -27,8 +27,8 @@ from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from ..support.types import Inputs
-from . import passes
-from .checks import check_for, warn_of_float8, warn_of_size_tests
+from . import passes, size_checks
+from .checks import check_for, warn_of_float8
 from .program import capture_program, place_of
 from .qdq import Converter, converted
 from .subject import Subject, subject_of
@@ -133,6 +133,7 @@ def to_onnx(
         raise _refusal(error, subject) from error
     assert exported is not None
     graph = exported.model.graph
+    size_checks.wire(graph)
     signed = list(filter(is_signed_quantizer, graph))
     for edit in _passes_for(runtime, processor):
         edit(graph)
@@ -147,8 +148,6 @@ def to_onnx(
     )
     passes.tidy(exported.model, converter.layers)
     exported.model.metadata_props[PROCESSOR] = processor
-    if axes and subject.cut is not None:
-        warn_of_size_tests(subject.cut)
     return exported.model
 
 

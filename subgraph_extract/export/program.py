@@ -30,7 +30,10 @@ def capture_program(
     axes: Axes | None = None,
     prepare: Callable[[Tensor], Tensor] = Tensor.clone,
 ) -> torch.export.ExportedProgram:
-    """With `stand_in`, that is exported instead, on inputs that `prepare` has made fit it."""
+    """With `stand_in`, that is exported instead, on inputs that `prepare` has made fit it.
+
+    A stand-in checks for itself the sizes that its code compares.
+    """
     axes = axes or {}
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
     check_runs(module, inputs)
@@ -44,7 +47,8 @@ def capture_program(
     regions = [cut_of(part, len(inputs)) for part in module.modules() if isinstance(part, Region)]
     if not any(axis == 0 for _, axis in free):
         larger = _grown(inputs, [(n, 0) for n in batched])
-        if not any(cut.tests_batch() for cut in regions) and _failure(module, larger) is None:
+        is_tested = stand_in is None and any(cut.tests_batch() for cut in regions)
+        if not is_tested and _failure(module, larger) is None:
             inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
         elif batched:
             message = f"The module only holds for a batch of {sum(batch)}, and is exported so."

@@ -25,6 +25,7 @@ from ..quantizers.find import constant_grid, site_at
 from ..quantizers.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..support.models import clone
 from ..support.trees import map_leaves
+from .size_checks import check_sizes, fixes_a_size
 from .subject import Subject
 from .weights import Stored, block_weight, centred, storage, stored_weight, without_zero_point
 
@@ -99,10 +100,14 @@ class Converter:
             ):
                 stored = stored_weight(on_device(grid, torch.device("cpu")), None, self._bits(grid))
                 rewriter.replace(node, self._weight(stored, self.narrowed(node.dtype)), place=place)
+            elif node.kind == "guard" and not fixes_a_size(node):
+                continue
             elif node in constants or node.op is None:
                 rewriter.freeze(node, self.narrowed(evaluate(node)))
             else:
                 self._narrow_types(rewriter.copy(node))
+        if cut.guards:
+            check_sizes(rewriter, cut.guards)
         result = rewriter.finish()
         for node in result.inputs:
             node.dtype = self.narrowed(node.dtype)
@@ -244,7 +249,7 @@ def _refuse_branches(cut: Cut) -> None:
 
 
 def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> nn.Module:
-    if subject.cut is not None and _needs_float32(subject):
+    if _needs_float32(subject):
         converter.widened |= {torch.float16}
     if subject.cut is not None:
         return converter.region(subject.cut)
@@ -252,10 +257,12 @@ def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> 
 
 
 def _needs_float32(subject: Subject) -> bool:
-    """The runtimes fuse no quantizer across a cast, and ONNX's batch norm mixes no types."""
-    assert subject.cut is not None
-    norms = (node for node in subject.cut.nodes if node.kind == "batch_norm")
-    is_mixed = any(len({x.dtype for x in node.inputs}) > 1 for node in norms)
+    """The runtimes fuse no quantizer across a cast, and ONNX's norms mix no types."""
+    if subject.cut is None:
+        kinds = {x.dtype for x in subject.module.state_dict().values()}
+        return {torch.float16, torch.float32} <= kinds
+    norms = (node for node in subject.cut.nodes if node.kind.endswith("_norm"))
+    is_mixed = any(len({x.dtype for x in node.inputs if x.dtype}) > 1 for node in norms)
     return is_mixed or subject.cut.rounds()
 
 

@@ -39,7 +39,8 @@ class Cut:
     def tests_batch(self) -> bool:
         """Whether a guard reads the size of a first axis, or a number of elements."""
         found = ancestors(self.guards, lambda node: node.depends is Depends.DATA)
-        return any(node.kind == "size" and node.args[1:] in ((), (0,)) for node in found)
+        sizes = (node.args for node in found if node.kind == "size")
+        return any(not axis or axis[0] in (0, -len(x.shape or ())) for x, *axis in sizes)
 
     def rounds(self) -> bool:
         """Whether it quantizes activations."""
