@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ from .modules.build import BATCHNORM_MODES, build_block, build_region
 from .modules.region import Region
 from .released import stamped, upgraded
 from .report import Report
+from .size_tests import idle_size_tests
 from .support.data import inputs_for
 from .support.inputs import Arguments
 from .support.memory import ignoring, on_out_of_memory
@@ -149,7 +151,14 @@ def shapes_last_seen(module: nn.Module) -> Arguments | None:
 
 
 def program_without_branches(model: Model, example_inputs: Inputs) -> Program:
-    """Audited. Code that skips work by looking at values, as for a mask, may not on export."""
+    """Audited, and without the guards that make no difference to what it gives.
+
+    Code that skips work by looking at values, as for a mask, may not on export.
+    """
+
+    def record(inputs: Inputs) -> Program:
+        source = source_of(model)
+        return Program.of(lower(source, inputs, None, True), source)
 
     def branches(program: Program) -> bool:
         return any(guard.depends is Depends.DATA for guard in program.tape.guards)
@@ -159,15 +168,17 @@ def program_without_branches(model: Model, example_inputs: Inputs) -> Program:
         return tensors_in(Region(*select(program, [""], [""]).cuts())(*inputs))
 
     program = program_of(model, example_inputs, audited=True)
+    recorder: Callable[[Inputs], Program] = record
     if branches(program):
         with ignoring(ExtractionError, ValueError):
-            plain = under(as_if_exporting)(program_of)(
-                source_of(model), example_inputs, audited=True
-            )
+            record_plainly = under(as_if_exporting)(record)
+            plain = record_plainly(example_inputs)
             if not branches(plain):
                 pairs = zip(outputs(plain), outputs(program), strict=True)
                 if all(is_close(y, truth, rounds=bool(program.quantizers)) for y, truth in pairs):
-                    return plain
+                    program, recorder = plain, record_plainly
+    idle = idle_size_tests(program, example_inputs, recorder)
+    program.tape.guards = [guard for guard in program.tape.guards if guard not in idle]
     return program
 
 

@@ -1,4 +1,4 @@
-"""Finds the tests of a size in a model's code that make no difference, by taking the other branch."""
+"""Finds the tests of a size in a model's code that make no difference, by trying both branches."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ def _compares_sizes(guard: Node) -> bool:
 def _probes(guard: Node, program: Program) -> Iterator[tuple[int, int, int]]:
     """An axis of the inputs, its size in the example, and one at which the guard would fail."""
     test, expected, _ = guard.args
-    sizes, limits = ([x for x in test.args if isinstance(x, kind)] for kind in (Node, int))
+    sizes = [x for x in test.args if isinstance(x, Node)]
+    limits = [x for x in test.args if isinstance(x, int)]
     if len(sizes) != 1 or len(limits) != 1:
         return
     old, limit = sizes[0].value, limits[0]

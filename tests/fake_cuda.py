@@ -87,6 +87,11 @@ class FakeCuda:
         }
         for name, part in parts.items():
             monkeypatch.setattr(torch.cuda, name, part)
+        self.workspaces_dropped = []
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.drop, raising=False)
+
+    def drop(self):
+        self.workspaces_dropped.append(self.capturing)
 
     def current_stream(self, device=None):
         return getattr(self.local, "stream", self.default)

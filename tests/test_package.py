@@ -25,6 +25,7 @@ ORDER = [
     ["frontends"],
     ["matching"],
     ["modules"],
+    ["size_tests"],
     ["extraction"],
     ["editing"],
     ["pairing", "placement"],

@@ -35,7 +35,9 @@ class Batches:
         model: nn.Module,
         shape: tuple[int, ...] | None,
         device: torch.device,
+        exactly: int | None = None,
     ) -> None:
+        """With `exactly`, every batch has that many samples, and what is left over is not used."""
         self.model, self.device, self.limit = model, device, options.samples or _SAMPLES
         self.dataset = _dataset(options, model, shape)
         self.asked = None if is_text(options.data) else options.input_shape
@@ -46,13 +48,14 @@ class Batches:
             if not size:
                 raise ExtractionError("The dataset is empty.")
             count = min(size, self.limit)
+            count -= count % exactly if exactly and count > exactly else 0
             self.dataset = Subset(self.dataset, [size * i // count for i in range(count)])
         kind, self.arguments = split(
             "dataloader", options.sections.get("dataloader", {}), "DataLoader"
         )
         usual = shape[0] if shape and isinstance(model, torch.fx.GraphModule) else _BATCH
         self.loader = DataLoader if kind == "DataLoader" else locate(kind)
-        batch = str(options.batch_size or self.arguments.get("batch_size", usual))
+        batch = str(exactly or options.batch_size or self.arguments.get("batch_size", usual))
         if not batch.isdecimal() or not int(batch):
             raise ExtractionError(f"The dataloader's batch_size must be 1 or more, not {batch}.")
         self.arguments = collating | self.arguments | {"batch_size": int(batch)}

@@ -14,11 +14,14 @@ import torch
 from torch import nn
 
 from .. import runtimes
-from ..errors import ExtractionError, first_line
+from ..errors import ExtractionError, GuardError, first_line
 from ..extraction import program_of
+from ..matching.selection import select
+from ..modules.region import Region
 from ..report import text_of
 from ..saving.checkpoints import Checkpoint, read_checkpoint, restore
 from ..saving.nncf_models import compress
+from ..support.data import inputs_for
 from ..support.inputs import Spec, sample
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import clone
@@ -115,18 +118,44 @@ class Job:
         return self.batches_of(self.options.data)
 
     def batches_of(self, path: Path | None) -> Batches:
+        size = self.options.batch_size or self._example_size
+        return self._read(path, size if self._keeps_its_batch else None)
+
+    def _read(self, path: Path | None, exactly: int | None = None) -> Batches:
         options = argparse.Namespace(**vars(self.options) | {"data": path})
-        return Batches(
-            options, self._built, self._specs[0].shape if self._specs else None, self.device
-        )
+        shape = self._specs[0].shape if self._specs else None
+        return Batches(options, self._built, shape, self.device, exactly)
+
+    @cached_property
+    def _keeps_its_batch(self) -> bool:
+        """Whether a graph is to be made that will hold only for the batch it was recorded on."""
+        if self.options.command not in ("retarget", "ship"):
+            return False
+        first = self._fitting(self._first(self._example_size))
+        cut = select(program_of(self._built, first), [""], [""]).cuts()[0]
+        if not cut.tests_batch() and not any(0 in fixed for fixed in cut.sizes.values()):
+            return False
+        try:
+            Region(cut)(*inputs_for(self._built, self._first(self._example_size + 1)))
+        except GuardError:
+            return True
+        return False
+
+    @property
+    def _example_size(self) -> int:
+        return self._specs[0].shape[0] if self._specs else 1
+
+    def _first(self, count: int) -> Any:
+        for batch in self._read(self.options.data):
+            return map_tensors(batch, lambda x: x[torch.arange(count) % len(x)])
+        raise ExtractionError("The dataset is empty.")
 
     @cached_property
     def example(self) -> Any:
         """Noise of the input's shape, or real samples if there are any."""
         if self.options.has_data:
-            count = self._specs[0].shape[0] if self._specs else 1
-            for batch in self.batches:
-                return self._fitting(map_tensors(batch, lambda x: x[torch.arange(count) % len(x)]))
+            first, asked = self._fitting(self._first(self._example_size)), self.options.batch_size
+            return self._first(asked) if asked and self._keeps_its_batch else first
         if not self._specs:
             raise ExtractionError(
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."

@@ -56,7 +56,7 @@ def check_sizes(rewriter: Rewriter, guards: Sequence[Node]) -> None:
     inputs = tuple(x for x in args if isinstance(x, Node))
     call: Any = {"kind": "call", "op": _checked, "kwargs": {}, "writes": (), "value": None}
     rewriter.new[old] = rewriter.add(
-        args[0], args=args, inputs=inputs, names_device=False, gradient="", **call
+        rewriter[old], args=args, inputs=inputs, names_device=False, gradient="", **call
     )
 
 
@@ -105,7 +105,9 @@ def wire(graph: ir.Graph) -> None:
         shape = ir.node("Add", [*fails.outputs, one])
         name = check.attributes.get_string("condition")
         tripwire = ir.node("Reshape", [zero, *shape.outputs], name=name)
-        axis = add_initializer(graph, f"check{number}.axis", np.zeros(1, np.int64), one.dtype)
+        axis = add_initializer(
+            graph, f"check{number}.axis", np.zeros(1, np.int64), ir.DataType.INT64
+        )
         scalar = ir.node("Squeeze", [*tripwire.outputs, axis])
         join = ir.node(
             "Or" if y.dtype == ir.DataType.BOOL else "Add", [check.inputs[0], *scalar.outputs]
