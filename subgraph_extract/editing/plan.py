@@ -91,16 +91,17 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]
     ):  # An edit to a channel that both multiply by zero is kept as it is.
         muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
         gain, new_gain = gain + muted, new_gain + muted
-    weight = widened(block.weight.detach().to(device)) * source.op.spread(new_gain)
+    given = widened(block.weight.detach().to(device))
+    weight = given * source.op.spread(new_gain)
     dead = source.op.spread(gain == 0)
     if (dead & (weight != 0)).any():
         raise ExtractionError(
             f"The batch norm of {name!r} multiplies a channel by zero, so no weight can have an "
             "effect there. Keep that channel's folded weights at zero."
         )
-    weight = torch.where(dead, source.weight, weight / source.op.spread(gain)).to(
-        source.weight.dtype
-    )
+    # A gain can be so faint that a weight loses digits on the way there and back.
+    weight = torch.where(source.op.spread(new_gain == gain), given, weight / source.op.spread(gain))
+    weight = torch.where(dead, source.weight, weight).to(source.weight.dtype)
     terms = [
         0 * gain if b.bias is None else b.bias.detach().to(device) * g
         for b, g in ((source, gain), (block, new_gain))

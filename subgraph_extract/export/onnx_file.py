@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import logging
 import re
 import warnings
@@ -24,7 +25,7 @@ from ..runtimes.common.processors import PROCESSOR, check_processor
 from ..runtimes.common.rewrites import is_signed_quantizer
 from ..runtimes.common.runtime import Pass, Runtime
 from ..support.memory import on_out_of_memory
-from ..support.state import grad_mode, keep_rng, under
+from ..support.state import full_precision, grad_mode, keep_rng, under
 from ..support.trees import tensors_in
 from ..support.types import Inputs
 from . import passes, size_checks
@@ -35,6 +36,8 @@ from .subject import Subject, subject_of
 
 OPSET = 21  # The first with 4-bit integers and groups.
 _OPSET_FOR_SIGNED = 19  # See `runtimes.onnxruntime.unsign_beside_moves`.
+INPUTS = "subgraph_extract.inputs"
+"""The key in a file's metadata for what the model calls its inputs, in the file's order."""
 LARGEST_FILE = 2**31 - 2**26
 """Protobuf's limit, less room for the graph."""
 _DEFAULT_RUNTIMES = ("openvino", "onnxruntime")
@@ -53,7 +56,7 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
 
 @on_out_of_memory("the example's batch size")
-@under(grad_mode(False), keep_rng)
+@under(grad_mode(False), keep_rng, full_precision)
 def export_onnx(
     module: Any,
     example_inputs: Inputs,
@@ -148,6 +151,7 @@ def to_onnx(
     )
     passes.tidy(exported.model, converter.layers)
     exported.model.metadata_props[PROCESSOR] = processor
+    exported.model.metadata_props[INPUTS] = json.dumps(subject.input_names)
     return exported.model
 
 
@@ -156,6 +160,8 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
     size = sum(
         value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
     )
+    if size <= LARGEST_FILE:
+        ir.external_data.load_to_model(model)
     ir.save(
         model,
         path,

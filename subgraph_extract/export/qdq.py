@@ -6,6 +6,7 @@ The rewritten modules are for the exporter alone: run eagerly, they return zeros
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ from ..quantizers.find import constant_grid, site_at
 from ..quantizers.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..support.models import clone
 from ..support.trees import map_leaves
+from .recurrent import is_plain_recurrence, recur
 from .size_checks import check_sizes, fixes_a_size
 from .subject import Subject
 from .weights import Stored, block_weight, centred, storage, stored_weight, without_zero_point
@@ -100,6 +102,8 @@ class Converter:
             ):
                 stored = stored_weight(on_device(grid, torch.device("cpu")), None, self._bits(grid))
                 rewriter.replace(node, self._weight(stored, self.narrowed(node.dtype)), place=place)
+            elif is_plain_recurrence(node):
+                rewriter.copy(node, op=functools.partial(recur, node.kind), names_device=False)
             elif node.kind == "guard" and not fixes_a_size(node):
                 continue
             elif node in constants or node.op is None:

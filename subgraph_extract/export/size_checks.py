@@ -100,20 +100,17 @@ def wire(graph: ir.Graph) -> None:
     for number, check in enumerate([node for node in graph if node.domain == _DOMAIN]):
         y: Any = check.outputs[0]
         one = add_initializer(graph, f"check{number}.one", np.ones(1, np.int64), ir.DataType.INT64)
-        zero = add_initializer(graph, f"check{number}.zero", np.zeros(1, y.dtype.numpy()), y.dtype)
-        fails = ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})
-        shape = ir.node("Add", [*fails.outputs, one])
+        zero = add_initializer(graph, f"check{number}.zero", np.zeros(1), ir.DataType.FLOAT)
         name = check.attributes.get_string("condition")
-        tripwire = ir.node("Reshape", [zero, *shape.outputs], name=name)
-        axis = add_initializer(
-            graph, f"check{number}.axis", np.zeros(1, np.int64), ir.DataType.INT64
-        )
-        scalar = ir.node("Squeeze", [*tripwire.outputs, axis])
-        join = ir.node(
-            "Or" if y.dtype == ir.DataType.BOOL else "Add", [check.inputs[0], *scalar.outputs]
-        )
-        graph.insert_before(check, [fails, shape, tripwire, scalar, join])
-        result = join.outputs[0]
+        steps = [ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})]
+        steps.append(ir.node("Add", [*steps[-1].outputs, one]))
+        steps.append(ir.node("Reshape", [zero, *steps[-1].outputs], name=name))
+        steps.append(ir.node("ReduceSum", steps[-1].outputs, {"keepdims": 0}))
+        steps.append(ir.node("Cast", steps[-1].outputs, {"to": y.dtype}))
+        join = "Or" if y.dtype == ir.DataType.BOOL else "Add"
+        steps.append(ir.node(join, [check.inputs[0], *steps[-1].outputs]))
+        graph.insert_before(check, steps)
+        result = steps[-1].outputs[0]
         result.name, result.dtype, result.shape = y.name, y.dtype, y.shape
         y.replace_all_uses_with(result, replace_graph_outputs=True)
         graph.remove(check, safe=True)
@@ -125,5 +122,5 @@ def _text(value: Any) -> str:
     if value.op in _ARITHMETIC and len(value.args) == 2:
         return f"({f' {_ARITHMETIC[value.op]} '.join(map(_text, value.args))})"
     if value.kind == "size":
-        return f"{value.args[0].name}.size({', '.join(map(str, value.args[1:]))})"
+        return f"size({', '.join(map(str, value.args[1:]))})"
     return value.name

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import tempfile
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ def speed_against(
 def seconds_of(runtime: Runtime, files: dict[Path, list[Tensor]]) -> list[float]:
     """Of one run of each file on its inputs, timed in turns."""
     works = {
-        str(path): functools.partial(_session(runtime, path, inputs).run, inputs)
+        str(path): functools.partial(runtime.session(path, torch.get_num_threads()).run, inputs)
         for path, inputs in files.items()
     }
     timings = race(works, torch.device("cpu"), rounds=21, patience=2.0, settle=True)
@@ -50,13 +49,9 @@ def seconds_of(runtime: Runtime, files: dict[Path, list[Tensor]]) -> list[float]
 
 
 def costliest(runtime: Runtime, path: Path, inputs: list[Tensor]) -> str:
-    session = _session(runtime, path, inputs, profiled=True)
+    session = runtime.session(path, torch.get_num_threads(), profiled=True)
     for _ in range(10):
         session.run(inputs)
     costs = session.costs()
     worst = sorted(costs, key=costs.__getitem__, reverse=True)[:_COSTLIEST]
     return ", ".join(f"{op} ({costs[op] / (sum(costs.values()) or 1):.0%})" for op in worst)
-
-
-def _session(runtime: Runtime, path: Path, inputs: Sequence[Tensor], **options: Any) -> Any:
-    return runtime.session(path, torch.get_num_threads(), [x.shape for x in inputs], **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -16,14 +17,16 @@ from onnx_ir.passes.common import IdentityEliminationPass
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..export.onnx_file import save
+from ..export.onnx_file import INPUTS, save
 from ..export.qdq import LAYER
 from ..graph.fake_quant import along
 from ..matching.layers import Match
+from ..quantizers.find import site_at
 from ..runtimes.common.fusing import REPEATED
 from ..runtimes.common.patterns import LAYER_OPS, array_of, constants_in, is_constant
 from ..runtimes.common.session import Session
 from ..runtimes.onnxruntime import Unoptimized
+from ..support.types import Inputs
 
 Seen = dict[ir.Value, Tensor]
 Load = Callable[[Path], Session]
@@ -39,6 +42,10 @@ class File:
         except Exception as error:
             why = error.strerror if isinstance(error, OSError) else "it is truncated, or not ONNX"
             raise ExtractionError(f"Cannot read {str(path)!r}: {why}.") from error
+        for value in self.model.graph.initializers.values():
+            tensor = value.const_value
+            if isinstance(tensor, ir.ExternalTensor) and not Path(tensor.path).exists():
+                raise ExtractionError(f"{path} needs its weights beside it, in {tensor.location}.")
         IdentityEliminationPass()(self.model)  # Some exporters share constants by these.
         self.graph = self.model.graph
         self.outputs = list(self.graph.outputs)
@@ -48,14 +55,24 @@ class File:
         self.quantizers = [x for x in live if x.op_type == "QuantizeLinear" and _is_static(x)]
         self.selections = [x for x in live if x.op_type in ("TopK", "ArgMax", "ArgMin")]
 
+    def in_order(self, example: Inputs) -> Inputs:
+        """Keyword inputs, as the file takes them."""
+        if not isinstance(example, Mapping):
+            return example
+        names = json.loads(self.model.metadata_props.get(INPUTS, "[]"))
+        names = [x.partition(".")[0] for x in names or (str(x.name) for x in self.graph.inputs)]
+        if not set(names) <= set(example):
+            return example
+        return {name: example[name] for name in (*names, *example)}
+
     def locate(self, matches: Mapping[str, Match]) -> dict[str, ir.Node]:
         """By the names that `export_onnx` left, or else in order, by kind and size."""
         named = {node.metadata_props.get(LAYER): node for node in self.layers}
         unnamed = [node for node in self.layers if node.metadata_props.get(LAYER) not in matches]
         found: dict[str, ir.Node] = {}
         for name, match in matches.items():
-            # An exporter makes one node of two calls that have the same input and weight.
-            twins = (found[x] for x in found if matches[x].node.inputs == match.node.inputs)
+            known = found | {x: node for x, node in named.items() if x in matches}
+            twins = (node for x, node in known.items() if x and _is_same_call(matches[x], match))
             alike = (node for node in unnamed if _could_be(node, match))
             is_merged = len(self.layers) < len(matches)
             node = named.get(name) or (is_merged and next(twins, None)) or next(alike, None)
@@ -125,6 +142,13 @@ def _is_static(quantizer: ir.Node) -> bool:
     pair = (quantizer, *quantizer.successors())
     is_plain = all(node.op_type.endswith("uantizeLinear") for node in pair)
     return is_plain and all(is_constant(x) for node in pair for x in node.inputs[1:] if x)
+
+
+def _is_same_call(first: Match, second: Match) -> bool:
+    """An exporter makes one node of two that have the same input and weight."""
+    layers = {x.name.partition("@")[0] for x in (first, second)}
+    inputs = {((site := site_at(x.input)) and site.source) or x.input for x in (first, second)}
+    return first.node.inputs == second.node.inputs or len(layers) == len(inputs) == 1
 
 
 def _could_be(node: ir.Node, match: Match) -> bool:

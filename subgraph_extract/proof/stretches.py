@@ -7,6 +7,7 @@ rounding ties do not spread.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
@@ -48,6 +49,16 @@ class Finding(NamedTuple):
     """Whether it is that layer's own output."""
 
 
+def _is_threshold(node: Node) -> bool:
+    """Whether it makes whole numbers of floats, each by itself."""
+    x = node.args[0] if node.op is not None and node.args else None
+    if not isinstance(x, Node) or node.depends is not Depends.DATA or node.kind in _SELECTIONS:
+        return False
+    if x.dtype is None or node.dtype is None or not x.dtype.is_floating_point or node.writes:
+        return False
+    return not node.dtype.is_floating_point or node.kind in ("round", "floor", "ceil", "trunc")
+
+
 class Stretches:
     """`places` has the file's values for some nodes. `quantizers` is filled in on the first run."""
 
@@ -58,6 +69,7 @@ class Stretches:
         self._selections = [
             x for x in tape.nodes if x.kind in _SELECTIONS and x.depends is Depends.DATA
         ]
+        self._thresholds = set(filter(_is_threshold, tape.nodes))
         self.bias_steps: dict[str, float] = {}
         """By layer, how far its bias may have been rounded."""
 
@@ -66,14 +78,35 @@ class Stretches:
     ) -> list[Finding]:
         """`fused` kernels round a bias, and may be a step off anywhere."""
         self._seen, self._places, self._fused = seen, places, fused
+        self._inputs = inputs
+        results = self._replayed()
+        for (name, output), y in zip(self.source.replay.outputs.items(), results, strict=True):
+            ours = seen[self.file.outputs[output.position]]
+            if y.is_floating_point() or ours.shape != y.shape:
+                self._compare(name, "output", output.node, ours, y)
+            else:
+                self._compare_integers(name, output.node, ours.to(y.device), y)
+        return self._findings
+
+    def _replayed(self, nudge: int = 0) -> list[Tensor]:
+        """With a `nudge` of 1 or -1, floats move by their error just before they become whole."""
         self._findings: list[Finding] = []
         self._known: set[Node] = set()
-        self._unused = list(self.file.selections)
-        nodes: dict[Node, Any] = {x: {} for x in (*places, *self.source.sites, *self._selections)}
-        replay = self.source.replay.overridden(nodes, on_call=self._on_call)
-        for (name, output), y in zip(replay.outputs.items(), replay(inputs), strict=True):
-            self._compare(name, "output", output.node, seen[self.file.outputs[output.position]], y)
-        return self._findings
+        self._unused, self._nudge = list(self.file.selections), nudge
+        watched = (*self._places, *self.source.sites, *self._selections, *self._thresholds)
+        nodes: dict[Node, Any] = {x: {} for x in watched}
+        return self.source.replay.overridden(nodes, on_call=self._on_call)(self._inputs)
+
+    def _compare_integers(self, name: str, node: Node, ours: Tensor, expected: Tensor) -> None:
+        """Exactly, but for what a float's last digits decide."""
+        wrong = ours != expected
+        for nudge in (1, -1) if wrong.any() and self._thresholds else ():
+            results = copy.copy(self)._replayed(nudge)
+            other = dict(zip(self.source.replay.outputs, results, strict=True))[name]
+            wrong &= other == expected if other.shape == expected.shape else True
+        steps = (ours.double() - expected.double()).abs()[wrong]
+        worst = float(steps.max()) if len(steps) else 0.0
+        self._note(name, "output", worst, not worst, self._stretch(node))
 
     def _on_call(self, node: Node, call: Callable[[Any], Any], values: Values) -> Any:
         if node in self.source.sites:
@@ -88,6 +121,13 @@ class Stretches:
             ours = ours.reshape(result.shape).to(result)
             if node.base in self.source.replay.interpreter.written:  # Its views must see it.
                 ours = result.copy_(ours)
+        elif node in self._thresholds:
+            if not self._nudge:
+                return call({})
+            x, stretch = values[node.args[0].index], self._stretch(node.args[0])
+            peak = x.abs().nan_to_num(0, 0).max() if x.numel() else 0
+            error = self._precision(stretch, 1e-5) * peak + self._bias_step(stretch)
+            return call({0: x + self._nudge * error})
         else:
             return self._selection(node, call({}), values[node.args[0].index])
         self._known.add(node)
@@ -106,7 +146,7 @@ class Stretches:
             return ours, *self._steps(grid, ours, expected, x, stretch)
 
         if node not in self.quantizers:
-            self.quantizers[node] = self._pick(x.numel(), lambda other: judged(other)[2])
+            self.quantizers[node] = self._pick(node, x.numel(), lambda other: judged(other)[2])
         if (quantizer := self.quantizers[node]) is None:
             return None
         if self._seen[quantizer.outputs[0]].numel() != x.numel():
@@ -116,13 +156,14 @@ class Stretches:
         self._note(match.name, "quantizer", steps, ok, stretch)
         return ours.to(node.dtype or x.dtype)
 
-    def _pick(self, size: int, agrees: Callable[[ir.Node], bool]) -> ir.Node | None:
+    def _pick(self, node: Node, size: int, agrees: Callable[[ir.Node], bool]) -> ir.Node | None:
         """The next that agrees, or one that an exporter merged it with, or else just the next."""
         taken = set(self.quantizers.values())
         sized = [x for x in self.file.quantizers if self._seen[x.outputs[0]].numel() == size]
         free = [x for x in sized if x not in taken and not is_repeated(x)]
         merged = [x for x in reversed(sized) if x in taken]
-        return next(filter(agrees, [*free, *merged]), next(iter(free), None))
+        fallback = next(iter(free), None) if node.depends is Depends.DATA else None
+        return next(filter(agrees, [*free, *merged]), fallback)
 
     def _steps(
         self, grid: Grid, ours: Tensor, expected: Tensor, x: Tensor, stretch: list[Node]

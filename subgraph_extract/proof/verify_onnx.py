@@ -50,14 +50,16 @@ def verify_onnx(
     obstacle = why_not_here(target, processor)
     if target.session.device == "cpu":
         target.session.imported()
-    file, source = File(Path(path)), Source(model, example_inputs)
+    file = File(Path(path))
+    example_inputs = file.in_order(example_inputs)
+    source = Source(model, example_inputs)
     written, cause = Written(source, file), ""
     try:
         written.check()
     except NotProved as reason:
         cause = f"not proved: {reason}"
     if objections := target.objections(file.model):
-        cause = cause or f"{runtime} would not load it: {objections[0]}. retarget mends that"
+        cause = cause or f"{runtime} would not load it: {objections[0]}"
     outputs, integers, running = written.outputs, None, None
     if not obstacle and not cause:
         session = target.session(file.path, inspected=True)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..graph.node import Node
+from ..graph.node import Depends, Node
 from ..runtimes.common.patterns import is_constant
 from ..support.memory import ignoring
 from . import constants
@@ -87,7 +87,7 @@ class Written:
                     self.faults[name] = "layer", f"the file holds other weights: {stage.fault}"
                 step = constants.bias_step(list(filter(None, self.layers[name].inputs[2:])))
                 self.stretches.bias_steps[name] = float(step.max())
-            elif match.node.index in needed:
+            elif match.node.index in needed and match.node.depends is Depends.DATA:
                 self.faults[name] = "unmapped", "not proved: the file has no such layer"
         return places
 
@@ -95,6 +95,8 @@ class Written:
         found = self.stretches.quantizers
         for node, quantizer in found.items():
             match, site = self.source.sites[node]
+            if quantizer is None and node.depends is not Depends.DATA:
+                continue  # The file may hold what it gives, as for learned queries.
             if quantizer is None:
                 self.faults[match.name] = "unmapped", "not proved: the file has no such quantizer"
             elif fault := constants.check_quantizer(match.quantizer.grid, site, quantizer):  # type: ignore[arg-type]

@@ -33,6 +33,7 @@ class OpenVINO(Session):
             settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         if self.threads is not None:
             settings |= {"INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
+        if self.shapes:
             model.reshape({number: list(shape) for number, shape in enumerate(self.shapes)})
         self._compiled = core.compile_model(model, "CPU", settings)
         self._requests = threading.local()
@@ -87,6 +88,7 @@ RUNTIME = Runtime(
     signed=False,
     passes=(
         rewrites.pad_pools_apart,
+        rewrites.wrap_by_slices,
         rewrites.gather_integers,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,

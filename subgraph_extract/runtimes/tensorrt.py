@@ -7,6 +7,7 @@ operators of its ONNX parser, for release 10. Neither they nor the session have 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from .common import rewrites
 from .common.patterns import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
 from .common.runtime import Fusion, Runtime
 from .common.session import Session
@@ -33,6 +33,7 @@ class TensorRT(Session):
         self._builder, self._engines = trt.Builder(self._logger), dict[Any, Any]()
         typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self._network = self._builder.create_network(typed)
+        self._allocator = _allocator(trt)
         self._parser = trt.OnnxParser(self._network, self._logger)
         if not self._parser.parse_from_file(str(self.path)):
             raise RuntimeError(self._parser.get_error(0))
@@ -49,14 +50,13 @@ class TensorRT(Session):
             context.set_input_shape(name, shape)
         names = [self._network.get_output(n).name for n in range(self._network.num_outputs)]
         for name in names:
-            kind = self.library.nptype(engine.get_tensor_dtype(name))
-            empty = np.empty(tuple(context.get_tensor_shape(name)), kind)
-            tensors[name] = torch.from_numpy(empty).cuda()
+            context.set_output_allocator(name, self._allocator)
         for name, tensor in tensors.items():
             context.set_tensor_address(name, tensor.data_ptr())
         if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise RuntimeError("the engine did not start")
-        return [tensors[name].cpu().numpy() for name in names]
+        kinds = (self.library.nptype(engine.get_tensor_dtype(name)) for name in names)
+        return list(map(self._allocator.array, names, kinds))
 
     def integer_layers(self, layers: Collection[ir.Node]) -> set[ir.Node]:
         inspector = next(iter(self._engines.values()))[0].create_engine_inspector()
@@ -81,6 +81,33 @@ class TensorRT(Session):
         return engine, engine.create_execution_context()
 
 
+def _allocator(trt: Any) -> Any:
+    """It makes room on the GPU for each output, whose size may depend on the data."""
+
+    class Allocator(trt.IOutputAllocator):
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.buffers, self.shapes = dict[str, torch.Tensor](), dict[str, tuple[int, ...]]()
+
+        def reallocate_output(self, name: str, _memory: int, size: int, _alignment: int) -> int:
+            self.buffers[name] = torch.empty(max(size, 1), dtype=torch.uint8, device="cuda")
+            return self.buffers[name].data_ptr()
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, _stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Sequence[int]) -> None:
+            self.shapes[name] = tuple(shape)
+
+        def array(self, name: str, kind: Any) -> np.ndarray:
+            size = math.prod(self.shapes[name]) * np.dtype(kind).itemsize
+            return self.buffers[name][:size].cpu().numpy().view(kind).reshape(self.shapes[name])
+
+    return Allocator()
+
+
 def objections(model: ir.Model) -> list[str]:
     opset = model.graph.opset_imports.get("", 0)
     found = [] if opset in _OPSETS else [f"it does not know opset {opset}"]
@@ -89,7 +116,13 @@ def objections(model: ir.Model) -> list[str]:
             found.append(f"{node.name}: it has no {node.op_type}")
         elif node.op_type == "DequantizeLinear":
             found += [f"{node.name}: {rule}" for rule in _broken_rules(node)]
+        elif node.op_type != "QuantizeLinear" and any(map(_is_constant_bytes, node.inputs)):
+            found.append(f"{node.name}: only a DequantizeLinear may read constant bytes")
     return found
+
+
+def _is_constant_bytes(value: Any) -> bool:
+    return is_constant(value) and value.dtype in (ir.DataType.INT8, ir.DataType.INT4)
 
 
 def _broken_rules(node: ir.Node) -> Iterator[str]:
@@ -133,7 +166,7 @@ RUNTIME = Runtime(
     "tensorrt",
     TensorRT,
     signed=True,
-    passes=(rewrites.gather_integers,),
+    passes=(),
     why_float=why_float,
     fusion=Fusion(shortcuts=True, symmetric=True),
     objections=objections,

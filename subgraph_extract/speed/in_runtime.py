@@ -72,4 +72,4 @@ def _fits(shape: torch.Size, sizes: list[int | None]) -> bool:
 
 
 def _load(kind: Any, folder: Any, threads: int, shapes: tuple[torch.Size, ...]) -> Any:
-    return kind(Path(folder.name, "model.onnx"), threads, shapes)
+    return kind(Path(folder.name, "model.onnx"), threads, shapes, full_precision=True)

@@ -5,6 +5,8 @@ Without VNNI, x86 adds pairs of products of a uint8 and an int8 in 16 bits, whic
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 import torch
@@ -48,6 +50,7 @@ def unsign_weights(graph: ir.Graph) -> bool:
     weights = list(filter(_would_saturate, graph))
     unsigned: dict[ir.Value, ir.Value] = {}
     for weight in weights:
+        integers: Any
         integers, scale, zero = [*weight.inputs, None][:3]
         name = f"{weight.outputs[0].name}.unsigned"
         if integers not in unsigned:

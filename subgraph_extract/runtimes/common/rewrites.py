@@ -11,6 +11,8 @@ from .editing import add_initializer, insert_on_input
 from .fusing import REPEATED
 from .patterns import array_of, dequantizer_of, is_constant, only_user, op_of
 
+_END = 2**63 - 1
+
 
 def gather_integers(graph: ir.Graph) -> bool:
     """Looks up an embedding's rows first, or the whole table is dequantized on every run."""
@@ -122,6 +124,36 @@ def pad_pools_apart(graph: ir.Graph) -> bool:
         given["pads"] = ir.AttrInt64s("pads", [0] * pads.size)
         given["count_include_pad"], changed = ir.AttrInt64("count_include_pad", 0), True
     return changed
+
+
+def wrap_by_slices(graph: ir.Graph) -> bool:
+    """OpenVINO does not know circular padding."""
+    pads = [x for x in graph if x.op_type == "Pad" and x.attributes.get_string("mode") == "wrap"]
+    pads = [x for x in pads if is_constant(x.inputs[1]) and not any(x.inputs[3:])]
+    for pad in pads:
+        x = pad.inputs[0]
+        for axis, (before, after) in enumerate(array_of(pad.inputs[1]).reshape(2, -1).T):
+            spans = [(-before, _END)] * bool(before > 0)
+            spans += [(max(-before, 0), after if after < 0 else _END)]
+            spans += [(0, after)] * bool(after > 0)
+            if before or after:
+                parts = [_sliced(graph, pad, x, axis, *span) for span in spans]
+                graph.insert_before(pad, joined := ir.node("Concat", parts, {"axis": axis}))
+                x = joined.outputs[0]
+        pad.op_type = "Identity"
+        pad.attributes.clear()
+        pad.resize_inputs(1)
+        pad.replace_input_with(0, x)
+    return bool(pads)
+
+
+def _sliced(graph: ir.Graph, before: ir.Node, x: Any, axis: int, start: int, stop: int) -> ir.Value:
+    if (start, stop) == (0, _END):
+        return x
+    bounds = [ir.node("Constant", [], {"value_ints": [int(n)]}) for n in (start, stop, axis)]
+    part = ir.node("Slice", [x, *(bound.outputs[0] for bound in bounds)])
+    graph.insert_before(before, [*bounds, part])
+    return part.outputs[0]
 
 
 def pool_means(graph: ir.Graph) -> bool:

@@ -23,8 +23,8 @@ class Session:
     By default a runtime may compute in 16 bits, or quantize a float input on the fly.
     `full_precision` stops that.
 
-    With `threads`, it is a guest in torch's process instead: it uses so many, at full precision,
-    and leaves no thread spinning. `shapes` are then those of the only inputs that it will get.
+    With `threads`, it is a guest in torch's process instead: it uses so many, and leaves none
+    spinning. `shapes` are those of the only inputs that it will get.
     With `inspected`, it can tell its `integer_layers`, and with `profiled` its `costs`.
     """
 
@@ -46,7 +46,7 @@ class Session:
     ) -> None:
         self.library, self.path = self.imported(), path
         self.threads, self.shapes, self.settings = threads, shapes, dict(settings or {})
-        self.full_precision = full_precision or threads is not None
+        self.full_precision = full_precision
         self.inspected, self.profiled = inspected, profiled
         try:
             self.inputs: list[tuple[str, Any]] = self.load()
