@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: quick test lint programs test-main test-second-device test-nncf2 test-random test-proofs test-toolkits test-oldest gpu demo
+.PHONY: quick test lint programs test-main test-second-device test-nncf2 test-families test-random test-proofs test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -33,6 +33,9 @@ test-main: .venv/ready programs
 
 test-second-device: .venv/ready
 	$(call within,.venv) pytest -q -n 2 --dist loadfile --second-device
+
+test-families: .venv/ready
+	$(call within,.venv) pytest -q -n 2 tests/test_families.py --all-families
 
 test-random: .venv/ready
 	$(call within,.venv) pytest -q tests/test_random_graphs.py --graphs 10000

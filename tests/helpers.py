@@ -9,6 +9,7 @@ from torch import nn
 
 import subgraph_extract as se
 from benchmarks import models as benchmark_models
+from subgraph_extract.runtimes.openvino import _core as _openvino
 
 from .cases import _randomise
 
@@ -207,6 +208,26 @@ def sqnr(model, reference, data):
     actual, expected = (flat([output(m, x) for x in data]).float() for m in (model, reference))
     actual, expected = actual[expected.isfinite()], expected[expected.isfinite()]
     return float(10 * torch.log10(expected.square().sum() / (actual - expected).square().sum()))
+
+
+RUNTIMES = ("onnxruntime", "openvino")
+
+
+def served(path, runtime):
+    """A file's first output as a function, from the runtime's own session in float32."""
+    if runtime == "openvino":
+        compiled = _openvino().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+        run = compiled.create_infer_request().infer
+    else:
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path)
+        names = [port.name for port in session.get_inputs()]
+
+        def run(arrays):
+            return session.run(None, dict(zip(names, arrays, strict=True)))
+
+    return lambda *args, **named: torch.tensor(run([x.numpy() for x in (*args, *named.values())])[0])
 
 
 def llama(layers=2, **options):
