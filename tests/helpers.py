@@ -227,7 +227,9 @@ def served(path, runtime):
         def run(arrays):
             return session.run(None, dict(zip(names, arrays, strict=True)))
 
-    return lambda *args, **named: torch.tensor(run([x.numpy() for x in (*args, *named.values())])[0])
+    return lambda *args, **named: torch.tensor(
+        run([x.numpy() for x in (*args, *named.values())])[0]
+    )
 
 
 def llama(layers=2, **options):

@@ -147,6 +147,8 @@ def full_precision(undo: Undo) -> None:
     # This also puts back what the model itself sets.
     for switch in reversed(switches + on_gpu):
         _keep(undo, *_attribute(switch, "fp32_precision"))
+    if backends.fp32_precision != "none":
+        backends.fp32_precision = "none"
     matmul = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     if _keep(undo, *matmul) not in (None, "highest"):
         torch.set_float32_matmul_precision("highest")
@@ -155,7 +157,7 @@ def full_precision(undo: Undo) -> None:
         backends.cudnn.allow_tf32 = False
     for switch in switches + on_gpu * uses_gpu:
         if switch.fp32_precision not in ("ieee", "none"):
-            switch.fp32_precision = "none" if switch is backends else "ieee"
+            switch.fp32_precision = "ieee"
 
 
 @_Shared

@@ -130,8 +130,9 @@ def wrap_by_slices(graph: ir.Graph) -> bool:
     """OpenVINO does not know circular padding."""
     pads = [x for x in graph if x.op_type == "Pad" and x.attributes.get_string("mode") == "wrap"]
     pads = [x for x in pads if is_constant(x.inputs[1]) and not any(x.inputs[3:])]
+    pads = [x for x in pads if array_of(x.inputs[1]).any()]
     for pad in pads:
-        x = pad.inputs[0]
+        x: Any = pad.inputs[0]
         for axis, (before, after) in enumerate(array_of(pad.inputs[1]).reshape(2, -1).T):
             spans = [(-before, _END)] * bool(before > 0)
             spans += [(max(-before, 0), after if after < 0 else _END)]
@@ -140,10 +141,10 @@ def wrap_by_slices(graph: ir.Graph) -> bool:
                 parts = [_sliced(graph, pad, x, axis, *span) for span in spans]
                 graph.insert_before(pad, joined := ir.node("Concat", parts, {"axis": axis}))
                 x = joined.outputs[0]
-        pad.op_type = "Identity"
-        pad.attributes.clear()
-        pad.resize_inputs(1)
-        pad.replace_input_with(0, x)
+        y = pad.outputs[0]
+        x.name, x.dtype, x.shape = y.name, y.dtype, y.shape
+        y.replace_all_uses_with(x, replace_graph_outputs=True)
+        graph.remove(pad, safe=True)
     return bool(pads)
 
 
