@@ -1,4 +1,4 @@
-"""Architectures of three zoos, small and with random weights. Each comes with a source of batches."""
+"""Architectures of three zoos, small and with random weights, each with a source of batches."""
 
 import timm
 import torch

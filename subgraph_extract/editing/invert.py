@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 
@@ -16,9 +18,12 @@ Edits = dict[Node, Tensor]
 """New values for a model's stored tensors."""
 
 
-def invert(node: Node, target: Tensor) -> Edits:
-    """A guess, made by undoing each call down to the largest stored tensor. Check it."""
-    carriers = set(constants_of(node)[:1])
+def invert(node: Node, target: Tensor, fixed: Collection[Node] = ()) -> Edits:
+    """A guess, made by undoing each call down to the largest stored tensor that is not `fixed`.
+
+    Check it.
+    """
+    carriers = set([x for x in constants_of(node) if x not in fixed][:1])
     for step in ancestors([node], lambda _: False):
         if any(source in carriers for source in step.inputs):
             carriers.add(step)

@@ -91,17 +91,16 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]
     ):  # An edit to a channel that both multiply by zero is kept as it is.
         muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
         gain, new_gain = gain + muted, new_gain + muted
-    given = widened(block.weight.detach().to(device))
-    weight = given * source.op.spread(new_gain)
+    weight = widened(block.weight.detach().to(device)) * source.op.spread(new_gain)
     dead = source.op.spread(gain == 0)
     if (dead & (weight != 0)).any():
         raise ExtractionError(
             f"The batch norm of {name!r} multiplies a channel by zero, so no weight can have an "
             "effect there. Keep that channel's folded weights at zero."
         )
-    # A gain can be so faint that a weight loses digits on the way there and back.
-    weight = torch.where(source.op.spread(new_gain == gain), given, weight / source.op.spread(gain))
-    weight = torch.where(dead, source.weight, weight).to(source.weight.dtype)
+    weight = torch.where(dead, source.weight, weight / source.op.spread(gain)).to(
+        source.weight.dtype
+    )
     terms = [
         0 * gain if b.bias is None else b.bias.detach().to(device) * g
         for b, g in ((source, gain), (block, new_gain))
@@ -153,16 +152,15 @@ def _weight_edits(match: Match, source: Block, weight: Tensor) -> Edits:
 
 def _shift_edits(match: Match, source: Block, change: Tensor, gain: Tensor) -> Edits:
     found: list[Edits] = []
+    # A batch norm that is written out computes its shift from the tensors of its gain too.
+    gains = [chain.operand(step) for step in match.chain if step.kind in ("mul", "div")]
+    fixed = {x for y in (match.weight, *gains) if isinstance(y, Node) for x in constants_of(y)}
     for node, effect in _offsets(match, source, gain):
         old = evaluate(node)
         if old.numel() == change.numel() and not ((effect == 0) & (change != 0)).any():
             new = (old.flatten() + (change / effect).nan_to_num()).view(old.shape).to(old.dtype)
-            edits = invert(node, new)
-            if (
-                are_named(edits)
-                and _close(evaluate(node, edits), new)
-                and not edits.keys() & constants_of(match.weight)
-            ):
+            edits = invert(node, new, fixed)
+            if are_named(edits) and _close(evaluate(node, edits), new) and not edits.keys() & fixed:
                 found.append(edits)
     if not found and match.bias is not None and constant_grid(match.bias):
         raise ExtractionError(
