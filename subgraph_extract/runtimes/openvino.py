@@ -74,6 +74,8 @@ def _core() -> Any:
 def why_float(layer: ir.Node) -> str:
     if reason := why_not_bytes(layer):
         return reason
+    if shields.has_unsigned_transposed_weight(layer):
+        return "its weight is unsigned, which OpenVINO's transposed convolution gets wrong"
     if dequantizer_of(layer.inputs[0], KEEP_GRID):
         return ""
     if op_of(layer.inputs[0]) != "DequantizeLinear":
@@ -90,6 +92,9 @@ RUNTIME = Runtime(
         rewrites.pad_pools_apart,
         rewrites.wrap_by_slices,
         rewrites.gather_integers,
+        rewrites.spread_transposed_scales,
+        shields.shield_unsigned_transposed,
+        shields.shield_padded_averages,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
         shields.shield_pointwise_transposes,
@@ -127,6 +132,21 @@ RUNTIME = Runtime(
         Trap(
             f"16-bit quantizers, whose clipping OpenVINO drops: {traps.OUR_FILES}",
             shields.shield_wide_quantizers,
+        ),
+        Trap(
+            "a transposed convolution whose weight has one scale, where OpenVINO scales the bias "
+            f"wrongly: {traps.OUR_FILES}",
+            rewrites.spread_transposed_scales,
+        ),
+        Trap(
+            "a transposed convolution with unsigned weights, whose zero point OpenVINO ignores: "
+            f"{traps.OUR_FILES}",
+            shields.shield_unsigned_transposed,
+        ),
+        Trap(
+            "a padded average of integers, which OpenVINO pads without regard to their zero "
+            f"point: {traps.OUR_FILES}",
+            shields.shield_padded_averages,
         ),
         traps.CEIL_MODE,
         Trap(

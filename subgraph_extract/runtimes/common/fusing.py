@@ -44,9 +44,9 @@ def repeat_quantizers(graph: ir.Graph) -> bool:
         if leaving is None and layer.op_type == "Conv":  # No integer kernel gives floats.
             continue
         if dequantizer_of(x, SEEN_THROUGH) is None:
-            _requantize_input(graph, layer, entering)
+            requantize_input(graph, layer, entering)
         if leaving is not None and any(_cuts(clip, leaving) for clip in clips):
-            _requantize_input(graph, clips[0], leaving)
+            requantize_input(graph, clips[0], leaving)
             for clip in clips:
                 _widen(graph, clip, array_of(leaving.inputs[1]))
     return len(graph) > before
@@ -107,7 +107,7 @@ def _cuts(clip: ir.Node, quantizer: ir.Node) -> bool:
     return any(limits.min < np.round(x / scale) + zero < limits.max for x in _bounds(clip))
 
 
-def _requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
+def requantize_input(graph: ir.Graph, user: ir.Node, like: ir.Node) -> None:
     integers = insert_on_input(graph, user, "QuantizeLinear", REPEATED, *like.inputs[1:])
     insert_on_input(graph, user, "DequantizeLinear", ".rounded", *like.inputs[1:])
     integers.dtype = ir.DataType.from_numpy(grid_of(like)[2])

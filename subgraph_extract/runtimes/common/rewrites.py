@@ -8,8 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from .editing import add_initializer, insert_on_input
-from .fusing import REPEATED
+from .fusing import REPEATED, requantize_input
 from .patterns import array_of, dequantizer_of, is_constant, only_user, op_of
+from .shields import copy_inputs
 
 _END = 2**63 - 1
 
@@ -103,27 +104,46 @@ def _is_half(value: Any) -> bool:
 
 
 def pad_pools_apart(graph: ir.Graph) -> bool:
-    """Both runtimes count what `ceil_mode` adds, if they are told to count the padding.
+    """Spells `ceil_mode` as padding at the end, wherever ONNX or a runtime reads it otherwise.
 
-    So the padding becomes a node of its own, unless a window could then start inside it.
+    Torch drops a window that starts in the padding, and does not count what `ceil_mode` adds.
     """
     changed = False
-    for pool in [node for node in graph if node.op_type == "AveragePool"]:
+    for pool in [node for node in graph if node.op_type in ("AveragePool", "MaxPool")]:
         given = pool.attributes
-        if not (given.get_int("ceil_mode", 0) and given.get_int("count_include_pad", 0)):
+        if not given.get_int("ceil_mode", 0) or max(given.get_ints("dilations", [1])) > 1:
             continue
         kernel = np.array(given.get_ints("kernel_shape"))
         pads = np.array(given.get_ints("pads", [0] * 2 * len(kernel))).reshape(2, -1)
-        if pads.any() and (pads[1] + given.get_ints("strides", [1]) > kernel).any():
+        reach = pads[1] + given.get_ints("strides", [1]) - 1
+        is_counted = given.get_int("count_include_pad", 0)
+        if not is_counted and (reach < kernel).all():
             continue
-        if pads.any():
+        wanted = np.stack([pads[0], np.minimum(reach, kernel - 1)])
+        if is_counted:
+            given["count_include_pad"], wanted = ir.AttrInt64("count_include_pad", 0), wanted - pads
+        if is_counted and pads.any():
             amounts = np.pad(pads, ((0, 0), (2, 0))).flatten()
             name = f"{pool.outputs[0].name}.pads"
             stored = add_initializer(graph, name, amounts, ir.DataType.INT64)
             insert_on_input(graph, pool, "Pad", ".padded", stored).shape = None
-        given["pads"] = ir.AttrInt64s("pads", [0] * pads.size)
-        given["count_include_pad"], changed = ir.AttrInt64("count_include_pad", 0), True
+        given["pads"] = ir.AttrInt64s("pads", wanted.flatten().tolist())
+        given["ceil_mode"], changed = ir.AttrInt64("ceil_mode", 0), True
     return changed
+
+
+def spread_transposed_scales(graph: ir.Graph) -> bool:
+    """OpenVINO scales the bias of a transposed convolution wrongly if its weight has one scale."""
+    layers = [x for x in graph if x.op_type == "ConvTranspose"]
+    weights = dict.fromkeys(filter(None, (dequantizer_of(x.inputs[1], ()) for x in layers)))
+    for weight in weights:
+        channels = weight.inputs[0].shape[1]  # type: ignore[union-attr, index]
+        for position, value in enumerate(filter(None, weight.inputs[1:]), 1):
+            name, values = f"{weight.outputs[0].name}.spread{position}", array_of(value)
+            spread = add_initializer(graph, name, values.repeat(channels), value.dtype)  # type: ignore[arg-type]
+            weight.replace_input_with(position, spread)
+        weight.attributes["axis"] = ir.AttrInt64("axis", 1)
+    return bool(weights)
 
 
 def wrap_by_slices(graph: ir.Graph) -> bool:
@@ -142,6 +162,12 @@ def wrap_by_slices(graph: ir.Graph) -> bool:
                 graph.insert_before(pad, joined := ir.node("Concat", parts, {"axis": axis}))
                 x = joined.outputs[0]
         y = pad.outputs[0]
+        if entering := dequantizer_of(pad.inputs[0], ()):  # It loses sight of the integers.
+            pad.replace_input_with(0, x)
+            x.dtype, x.shape = y.dtype, y.shape
+            requantize_input(graph, pad, entering)
+            x = pad.inputs[0]
+            copy_inputs(graph, [x.producer().inputs[0].producer()])
         x.name, x.dtype, x.shape = y.name, y.dtype, y.shape
         y.replace_all_uses_with(x, replace_graph_outputs=True)
         graph.remove(pad, safe=True)

@@ -19,6 +19,7 @@ from .patterns import (
     dequantizer_of,
     grid_of,
     is_constant,
+    is_zero,
     op_of,
 )
 
@@ -58,15 +59,40 @@ def shield_double_quantizers(graph: ir.Graph) -> bool:
         return before is not None and grid_of(before) != grid_of(node)
 
     single = (x for x in activation_quantizers(graph) if array_of(x.inputs[1]).size == 1)
-    return _copy_inputs(graph, filter(follows_another, single))
+    return copy_inputs(graph, filter(follows_another, single))
 
 
 def shield_signed_moves(graph: ir.Graph) -> bool:
-    return _copy_inputs(graph, signed_moves(graph))
+    return copy_inputs(graph, signed_moves(graph))
 
 
 def shield_pointwise_transposes(graph: ir.Graph) -> bool:
-    return _copy_inputs(graph, pointwise_transposes(graph))
+    return copy_inputs(graph, pointwise_transposes(graph))
+
+
+def shield_padded_averages(graph: ir.Graph) -> bool:
+    """OpenVINO pads the integers with 0, whatever their zero point."""
+
+    def is_at_risk(pool: ir.Node) -> bool:
+        given, entering = pool.attributes, dequantizer_of(pool.inputs[0], KEEP_GRID)
+        is_padded = given.get_int("count_include_pad", 0) and any(given.get_ints("pads", ()))
+        is_shifted = entering is None or not all(map(is_zero, entering.inputs[2:]))
+        return bool(is_padded) and is_shifted and _holds_integers(pool.inputs[0])
+
+    return copy_inputs(graph, (x for x in graph if x.op_type == "AveragePool" and is_at_risk(x)))
+
+
+def shield_unsigned_transposed(graph: ir.Graph) -> bool:
+    layers = filter(has_unsigned_transposed_weight, graph)
+    return copy_inputs(graph, (x for x in layers if _holds_integers(x.inputs[0])))
+
+
+def has_unsigned_transposed_weight(layer: ir.Node) -> bool:
+    """OpenVINO's integer kernel for a transposed convolution ignores the weight's zero point."""
+    if layer.op_type != "ConvTranspose" or op_of(layer.inputs[1]) != "DequantizeLinear":
+        return False
+    weight: Any = layer.inputs[1].producer()  # type: ignore[union-attr]
+    return weight.inputs[0].dtype == ir.DataType.UINT8 or not all(map(is_zero, weight.inputs[2:]))
 
 
 def shield_products(graph: ir.Graph) -> bool:
@@ -78,7 +104,7 @@ def shield_products(graph: ir.Graph) -> bool:
         if node.op_type == "MatMul" and constants.isdisjoint(node.inputs)
         if all(map(_holds_integers, node.inputs))
     ]
-    return _copy_inputs(graph, products)
+    return copy_inputs(graph, products)
 
 
 def shield_wide_quantizers(graph: ir.Graph) -> bool:
@@ -102,7 +128,7 @@ def shield_wide_quantizers(graph: ir.Graph) -> bool:
     return bool(wide)
 
 
-def _copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
+def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
     """With a `Max` of minus infinity, because OpenVINO sees through any plainer copy."""
     listed = list(dict.fromkeys(users))
     for user in listed:
