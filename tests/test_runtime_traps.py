@@ -7,6 +7,8 @@ from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.export import onnx_file
+from subgraph_extract.runtimes.common.processors import unsign_weights
+from subgraph_extract.runtimes.common.rewrites import spread_transposed_scales
 from subgraph_extract.runtimes.onnxruntime import OnnxRuntime
 from subgraph_extract.runtimes.openvino import OpenVINO
 
@@ -44,6 +46,19 @@ def transposed(forward):
     return rounded(Net(forward, conv=nn.Conv2d(8, 8, 1)), 7), torch.randn(2, 8, 8, 8)
 
 
+def upsampled(bits):
+    layer, top = nn.ConvTranspose2d(8, 16, 4, 2, 1), 2 ** (bits - 1) - 1
+    rounder = Rounder(layer.weight.detach().abs().max() / top, -top, top)
+    nn.utils.parametrize.register_parametrization(layer, "weight", rounder)
+    return nn.Sequential(Rounder(1 / 255, 0, 255), layer).eval(), torch.rand(2, 8, 6, 6)
+
+
+def averaged():
+    first, second, third = (Rounder(0.03) for _ in range(3))
+    pooled = nn.Conv2d(3, 8, 1), second, nn.AvgPool2d(3, 2, 1), third, nn.Conv2d(8, 4, 1)
+    return rounded(nn.Sequential(first, *pooled), 7), images()
+
+
 def in_openvino(path, x):
     return OpenVINO(path, full_precision=True).run([x])[0]
 
@@ -60,6 +75,30 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
     model, x = transposed(TRANSPOSES[name])
     se.export_onnx(model, x, path)
     close(in_openvino(path, x), model(x))
+
+
+@pytest.mark.parametrize("runtime", [None, "openvino"])
+@pytest.mark.parametrize("make", [lambda: upsampled(7), lambda: upsampled(8), averaged])
+@pytest.mark.filterwarnings("ignore:.*will run in float")
+def test_openvinos_integer_kernels_get_what_they_compute_right(make, runtime, path):
+    model, x = make()
+    se.export_onnx(model, x, path, runtime=runtime)
+    close(in_openvino(path, x), model(x), 0.02)
+
+
+@pytest.mark.parametrize(
+    "make, passes, named",
+    [
+        (lambda: upsampled(7), [], "one scale"),
+        (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
+        (averaged, [], "padded average"),
+    ],
+)
+def test_a_wrong_integer_kernel_is_named(make, passes, named, path, monkeypatch):
+    monkeypatch.setattr(onnx_file, "_passes_for", lambda *_: passes)
+    model, x = make()
+    se.export_onnx(model, x, path)
+    assert named in se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from torch import nn
 from .. import runtimes
 from ..errors import ExtractionError, GuardError, first_line
 from ..extraction import program_of
+from ..graph.cut import tests_batch
 from ..matching.selection import select
 from ..modules.region import Region
 from ..report import text_of
@@ -133,7 +134,7 @@ class Job:
             return False
         first = self._fitting(self._first(self._example_size))
         cut = select(program_of(self._built, first), [""], [""]).cuts()[0]
-        if not cut.tests_batch() and not any(0 in fixed for fixed in cut.sizes.values()):
+        if not tests_batch(cut.guards) and not any(0 in fixed for fixed in cut.sizes.values()):
             return False
         try:
             Region(cut)(*inputs_for(self._built, self._first(self._example_size + 1)))

@@ -124,7 +124,12 @@ def to_onnx(
     axes = _numbered(dynamic_axes or {}, subject, input_names, output_names)
     stand_in = converted(subject, converter, batchnorm)
     program = capture_program(
-        subject.module, subject.inputs, stand_in, axes, lambda x: converter.narrowed(x).clone()
+        subject.module,
+        subject.inputs,
+        stand_in,
+        axes,
+        lambda x: converter.narrowed(x).clone(),
+        subject.unchecked,
     )
     older = converter.has_signed_activations and not converter.needs_opset_21
     try:

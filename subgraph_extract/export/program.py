@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
+from ..graph.cut import tests_batch
 from ..graph.node import Node
 from ..modules.region import Region, cut_of
 from ..support.memory import raise_if_out_of_memory
@@ -29,12 +30,19 @@ def capture_program(
     stand_in: nn.Module | None = None,
     axes: Axes | None = None,
     prepare: Callable[[Tensor], Tensor] = Tensor.clone,
+    unchecked: Sequence[Node] = (),
 ) -> torch.export.ExportedProgram:
     """With `stand_in`, that is exported instead, on inputs that `prepare` has made fit it.
 
-    A stand-in checks for itself the sizes that its code compares.
+    A stand-in checks for itself the sizes that its code compares, but for the `unchecked` guards.
     """
-    axes = axes or {}
+    axes, unchecked = axes or {}, list(unchecked)
+    if axes and unchecked:
+        raise ExtractionError(
+            f"The code of {unchecked[0].call or 'the module'!r} compares sizes, and a file would "
+            "keep the example's branch at every size. Leave dynamic_axes out, or export the whole "
+            "model instead of a module that holds its blocks or regions."
+        )
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
     check_runs(module, inputs)
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
@@ -44,11 +52,12 @@ def capture_program(
         if isinstance(x, Tensor) and x.dim() > 1 and x.shape[:1] == batch
     ]
     free = {(n, axis): torch.export.Dim.DYNAMIC for n, named in axes.items() for axis in named}
-    regions = [cut_of(part, len(inputs)) for part in module.modules() if isinstance(part, Region)]
+    if stand_in is None:
+        regions = (part for part in module.modules() if isinstance(part, Region))
+        unchecked += [guard for part in regions for guard in cut_of(part, len(inputs)).guards]
     if not any(axis == 0 for _, axis in free):
         larger = _grown(inputs, [(n, 0) for n in batched])
-        is_tested = stand_in is None and any(cut.tests_batch() for cut in regions)
-        if not is_tested and _failure(module, larger) is None:
+        if not tests_batch(unchecked) and _failure(module, larger) is None:
             inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
         elif batched:
             message = f"The module only holds for a batch of {sum(batch)}, and is exported so."

@@ -36,16 +36,17 @@ class Cut:
     def takes_any_size(self) -> bool:
         return not self.guards and not any(self.sizes.values())
 
-    def tests_batch(self) -> bool:
-        """Whether a guard reads the size of a first axis, or a number of elements."""
-        found = ancestors(self.guards, lambda node: node.depends is Depends.DATA)
-        sizes = (node.args for node in found if node.kind == "size")
-        return any(not axis or axis[0] in (0, -len(x.shape or ())) for x, *axis in sizes)
-
     def rounds(self) -> bool:
         """Whether it quantizes activations."""
         activations = (node for node in self.nodes if node.depends is Depends.DATA)
         return any(map(formats.rounds, activations))
+
+
+def tests_batch(guards: list[Node]) -> bool:
+    """Whether a guard reads the size of a first axis, or a number of elements."""
+    found = ancestors(guards, lambda node: node.depends is Depends.DATA)
+    sizes = (node.args for node in found if node.kind == "size")
+    return any(not axis or axis[0] in (0, -len(x.shape or ())) for x, *axis in sizes)
 
 
 def port_names(stem: str, names: list[str]) -> list[str]:
