@@ -38,6 +38,11 @@ def replays(cuda):
     return sum(entry[0] == "replay" for entry in cuda.log)
 
 
+def test_a_capture_shares_no_cublas_workspace(cuda, graphed):
+    graphed(Small(), images())
+    assert len(cuda.workspaces_dropped) >= 2 and not any(cuda.workspaces_dropped)
+
+
 SOURCES = {
     "float": lambda x: Small(),
     "nncf": lambda x: nncf_quantized(Small(), [x]),

@@ -9,7 +9,7 @@ from subgraph_extract.cli.models import load_program
 from subgraph_extract.cli.outputs import write_program
 from subgraph_extract.support.devices import widest_float
 
-from .helpers import Net, Small, close, images, nncf_quantized, whole
+from .helpers import Net, Small, close, images, nncf_quantized, rounded, whole
 from .test_onnx import run
 
 
@@ -54,6 +54,17 @@ def test_a_pt2_file_is_saved_for_the_cpu_and_moves(device, tmp_path):
     write_program(whole(model.to(device), x), x, path)
     close(torch.export.load(path).module()(x), expected)
     close(load_program(path, device)(x.to(device)).cpu(), expected)
+
+
+def test_a_stored_graph_makes_its_tensors_on_its_device(device, path):
+    model = Net(lambda m, x: m.a(x + torch.arange(8, device=x.device)), a=nn.Linear(8, 4))
+    data = [torch.randn(8, 8, device=device) for _ in range(4)]
+    quantized, options = rounded(model, 7).to(device), {"runtime": "onnxruntime", "progress": False}
+    result = se.recover(model.to(device), quantized, data, output_sqnr=20, **options)
+    se.save(result, checkpoint := path.with_suffix(".safetensors"))
+    close(se.load(model, checkpoint)(data[0]).cpu(), model(data[0]).cpu(), 0.1)
+    se.export_onnx(result, data[0], path)
+    assert se.verify_onnx(result, data[1], path)
 
 
 def test_a_device_without_float64(models, monkeypatch):

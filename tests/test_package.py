@@ -120,6 +120,11 @@ def test_a_function_mode_can_be_paused():
         assert torch.ones(1).item() == 1
 
 
+def test_cublas_workspaces_can_be_cleared():
+    stubs = Path(torch.__file__).with_name("_C") / "__init__.pyi"
+    assert "def _cuda_clearCublasWorkspaces()" in stubs.read_text()
+
+
 def test_assert_async_raises():
     with pytest.raises(RuntimeError, match="message"):
         torch._assert_async(torch.tensor(False), "message")

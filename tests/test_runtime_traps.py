@@ -53,9 +53,9 @@ def upsampled(bits):
     return nn.Sequential(Rounder(1 / 255, 0, 255), layer).eval(), torch.rand(2, 8, 6, 6)
 
 
-def averaged():
+def averaged(pool=None):
     first, second, third = (Rounder(0.03) for _ in range(3))
-    pooled = nn.Conv2d(3, 8, 1), second, nn.AvgPool2d(3, 2, 1), third, nn.Conv2d(8, 4, 1)
+    pooled = nn.Conv2d(3, 8, 1), second, pool or nn.AvgPool2d(3, 2, 1), third, nn.Conv2d(8, 4, 1)
     return rounded(nn.Sequential(first, *pooled), 7), images()
 
 
@@ -78,7 +78,16 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
 
 
 @pytest.mark.parametrize("runtime", [None, "openvino"])
-@pytest.mark.parametrize("make", [lambda: upsampled(7), lambda: upsampled(8), averaged])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: upsampled(7),
+        lambda: upsampled(8),
+        averaged,
+        lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3))),
+        lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(2))),
+    ],
+)
 @pytest.mark.filterwarnings("ignore:.*will run in float")
 def test_openvinos_integer_kernels_get_what_they_compute_right(make, runtime, path):
     model, x = make()

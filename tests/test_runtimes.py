@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -15,6 +16,7 @@ import subgraph_extract as se
 from benchmarks import recipes
 from subgraph_extract import runtimes
 from subgraph_extract.cli import main
+from subgraph_extract.runtimes import tensorrt
 from subgraph_extract.runtimes.onnxruntime import Unoptimized
 
 from .helpers import (
@@ -74,6 +76,16 @@ def test_a_runtime_chooses_the_types_unless_they_are_given(runtime, path):
     assert {weight.data_type for weight in stored_weights(path)} == {onnx.TensorProto.INT4}
     se.export_onnx(model, x, path, runtime=runtime, signed=True)
     assert {z.dtype.name for z in zero_points(path)} == {"int8"}
+
+
+def test_tensorrt_outputs_get_the_size_that_the_engine_reports(monkeypatch):
+    allocator = tensorrt._allocator(SimpleNamespace(IOutputAllocator=type("Base", (), {})))
+    monkeypatch.setattr(torch, "empty", lambda size, dtype, device: torch.ones(size, dtype=dtype))
+    address = allocator.reallocate_output_async("boxes", 0, 64, 256, 0)
+    assert address == allocator.buffers["boxes"].data_ptr()
+    for count in (3, 0):
+        allocator.notify_shape("boxes", (count, 2))
+        assert allocator.array("boxes", "int16").tolist() == [[257, 257]] * count
 
 
 def test_tensorrt_is_checked_by_its_rules(path):

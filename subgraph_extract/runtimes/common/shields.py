@@ -76,6 +76,7 @@ def shield_padded_averages(graph: ir.Graph) -> bool:
     def is_at_risk(pool: ir.Node) -> bool:
         given, entering = pool.attributes, dequantizer_of(pool.inputs[0], KEEP_GRID)
         is_padded = given.get_int("count_include_pad", 0) and any(given.get_ints("pads", ()))
+        is_padded = is_padded or op_of(pool.inputs[0]) == "Pad"  # It joins that to the pool.
         is_shifted = entering is None or not all(map(is_zero, entering.inputs[2:]))
         return bool(is_padded) and is_shifted and _holds_integers(pool.inputs[0])
 
