@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import gc
+import json
 import os
 
 os.environ.setdefault("NNCF_CI", "1")
@@ -8,6 +9,8 @@ os.environ.setdefault("NNCF_EXTENSION_LOAD_TIMEOUT", "900")
 
 import pytest
 import torch
+
+from subgraph_extract.cli import main
 
 from . import second_device
 
@@ -59,3 +62,17 @@ def device(request):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "module.onnx"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command line in an empty folder. Gives the JSON report, or else the error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        assert main([*line.split(), "--json"]) == status, capsys.readouterr().err
+        out, run.err = capsys.readouterr()
+        assert "Traceback" not in run.err
+        return run.err if status == 2 else json.loads(out)
+
+    return run

@@ -25,20 +25,6 @@ ROOT = Path(__file__).parents[1]
 SMALL = "tests.helpers:Small --input-shape 1x3x8x8"
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Runs a command line in an empty folder. Gives the JSON report, or else the error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        assert main([*line.split(), "--json"]) == status, capsys.readouterr().err
-        out, run.err = capsys.readouterr()
-        assert "Traceback" not in run.err
-        return run.err if status == 2 else json.loads(out)
-
-    return run
-
-
 def names(report):
     return [row["name"] for row in report["layers"]]
 

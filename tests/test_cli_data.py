@@ -17,7 +17,7 @@ from subgraph_extract.cli.text import Lines
 from subgraph_extract.errors import ExtractionError
 
 from .helpers import close, output, served, sqnr
-from .test_cli import SMALL, run  # noqa: F401
+from .test_cli import SMALL
 
 WORDS = [f"w{number}" for number in range(40)]
 SHIP = "--quantize int8 --runtime onnxruntime --output-sqnr 5 --output m.onnx"

@@ -15,14 +15,14 @@ from subgraph_extract.cli.images import ImageFolder
 from subgraph_extract.report import Report
 
 from .helpers import Small, images, pt2e
-from .test_cli import SMALL, run  # noqa: F401
+from .test_cli import SMALL
 
 INT8 = f"{SMALL} --quantize int8 --data data.npy"
 SHIP = f"ship {INT8} --runtime onnxruntime"
 
 
 @pytest.fixture
-def cli(run):  # noqa: F811
+def cli(run):
     np.save("data.npy", images(32).numpy())
     return run
 

@@ -59,6 +59,11 @@ def averaged(pool=None):
     return rounded(nn.Sequential(first, *pooled), 7), images()
 
 
+def averaged_without_rounding():
+    pooled = nn.Conv2d(3, 8, 1), Rounder(0.1), nn.AvgPool2d(4), nn.Conv2d(8, 4, 1, bias=False)
+    return rounded(nn.Sequential(Rounder(0.03), *pooled), 7), images()
+
+
 def in_openvino(path, x):
     return OpenVINO(path, full_precision=True).run([x])[0]
 
@@ -84,6 +89,7 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: upsampled(7),
         lambda: upsampled(8),
         averaged,
+        averaged_without_rounding,
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3))),
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(2))),
     ],
@@ -101,6 +107,7 @@ def test_openvinos_integer_kernels_get_what_they_compute_right(make, runtime, pa
         (lambda: upsampled(7), [], "one scale"),
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
         (averaged, [], "padded average"),
+        (averaged_without_rounding, [], "no quantizer between"),
     ],
 )
 def test_a_wrong_integer_kernel_is_named(make, passes, named, path, monkeypatch):

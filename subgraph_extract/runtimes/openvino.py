@@ -95,6 +95,7 @@ RUNTIME = Runtime(
         rewrites.spread_transposed_scales,
         shields.shield_unsigned_transposed,
         shields.shield_padded_averages,
+        shields.shield_unrounded_averages,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
         shields.shield_pointwise_transposes,
@@ -147,6 +148,11 @@ RUNTIME = Runtime(
             "a padded average of integers, which OpenVINO pads without regard to their zero "
             f"point: {traps.OUR_FILES}",
             shields.shield_padded_averages,
+        ),
+        Trap(
+            "an average pool with no quantizer between it and a layer, whose result OpenVINO "
+            f"rounds all the same: {traps.OUR_FILES}",
+            shields.shield_unrounded_averages,
         ),
         traps.CEIL_MODE,
         Trap(

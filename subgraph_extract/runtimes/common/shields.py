@@ -11,6 +11,7 @@ import onnx_ir as ir
 from .editing import add_initializer, insert_on_input, insert_on_output
 from .patterns import (
     KEEP_GRID,
+    LAYER_OPS,
     SEEN_THROUGH,
     SHIELDED,
     activation_quantizers,
@@ -81,6 +82,19 @@ def shield_padded_averages(graph: ir.Graph) -> bool:
         return bool(is_padded) and is_shifted and _holds_integers(pool.inputs[0])
 
     return copy_inputs(graph, (x for x in graph if x.op_type == "AveragePool" and is_at_risk(x)))
+
+
+def shield_unrounded_averages(graph: ir.Graph) -> bool:
+    """OpenVINO rounds an average of integers to bytes if a layer reads it, quantizer or not."""
+
+    def feeds_a_layer(node: ir.Node) -> bool:
+        return any(
+            x.op_type in LAYER_OPS or (x.op_type in _KEEP_TYPE and feeds_a_layer(x))
+            for x in node.successors()
+        )
+
+    pools = (x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0]))
+    return copy_inputs(graph, filter(feeds_a_layer, pools))
 
 
 def shield_unsigned_transposed(graph: ir.Graph) -> bool:
