@@ -106,7 +106,7 @@ def test_a_twelve_bit_tiff_is_white_at_4095(tmp_path):
 def test_random_weights_are_written_only_if_asked_for(run):
     line = "export timm:test_resnet --input-shape 1x3x32x32 --output m.onnx"
     assert "--pretrained" in run(line, 2)
-    assert run(f"{line} --random-weights")["summary"]["ok"]
+    assert run(f"{line} --random-weights")["ok"]
 
 
 def test_no_file_gets_its_ranges_from_noise(run):
@@ -122,7 +122,7 @@ class Cached(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.layer, self.zeros = nn.Linear(4, 4), {}
+        self.layer, self.zeros = nn.Linear(64, 64), {}
 
     def forward(self, x):
         shape = tuple(map(int, x.shape))
@@ -131,8 +131,8 @@ class Cached(nn.Module):
 
 @pytest.mark.filterwarnings("ignore:The module only holds")
 def test_a_model_that_fixes_its_batch_is_shipped(run):
-    torch.save(torch.randn(33, 4), "data.pt")
-    assert run(f"ship {__name__}:Cached --data data.pt {SHIP}")["summary"]["ok"]
+    torch.save(torch.rand(33, 64), "data.pt")
+    assert run(f"ship {__name__}:Cached --data data.pt {SHIP}")["ok"]
 
 
 def test_a_missing_nvcc_is_named():

@@ -116,8 +116,8 @@ SHAPES_OF_CODE = {
 
 @pytest.mark.parametrize("name", SHAPES_OF_CODE)
 def test_a_retargeted_model_is_proved(name, path):
-    parts = {"a": nn.Linear(8, 8), "b": nn.Linear(8, 8), "queries": nn.Embedding(5, 8)}
-    model, data = Net(SHAPES_OF_CODE[name], **parts), list(torch.randn(4, 16, 8))
+    parts = {"a": nn.Linear(64, 64), "b": nn.Linear(64, 64), "queries": nn.Embedding(5, 64)}
+    model, data = Net(SHAPES_OF_CODE[name], **parts), list(torch.rand(4, 16, 64) - 0.5)
     options = {"runtime": "onnxruntime", "timed": False, "progress": False}
     placed = se.retarget(model, rounded(model, 7), data, **options)
     se.export_onnx(placed, data[0], path, runtime="onnxruntime")

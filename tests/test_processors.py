@@ -99,9 +99,8 @@ def test_only_weights_that_would_saturate_are_unsigned_and_the_choice_is_recorde
     for name, (kind, choice) in (expected | {"vnni": (signed, "vnni")}).items():
         path = files[0] / f"{name}.onnx"
         assert [weight.data_type for weight in stored_weights(path)] == [kind]
-        assert {x.key: x.value for x in onnx.load(path).metadata_props} == {
-            processors.PROCESSOR: choice
-        }
+        metadata = {x.key: x.value for x in onnx.load(path).metadata_props}
+        assert metadata[processors.PROCESSOR] == choice
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,14 @@ def test_checkpoints_with_a_placement(folder, stored):
         close(se.load(Net(), file)(x), y, 1e-5)
 
 
+NEW_DEFAULTS = {("export_onnx", "signed"): "None"}
+"""Each has its upgrade step in the changelog."""
+
+
 def test_interface(folder):
     before, now = json.loads((folder / "interface.json").read_text()), interface()
     for name, parameters in before["calls"].items():
+        parameters = [[x, kind, NEW_DEFAULTS.get((name, x), old)] for x, kind, old in parameters]
         positional = [p for p in parameters if p[1] != "KEYWORD_ONLY"]
         assert now["calls"][name][: len(positional)] == positional, name
         assert all(p in now["calls"][name] for p in parameters), name

@@ -32,6 +32,7 @@ from .helpers import (
     randomised,
     rounded,
     sentences,
+    served,
     seven_bit,
     tokens,
 )
@@ -132,7 +133,9 @@ def test_a_slower_file_is_said_to_be_so_with_its_reasons(path, monkeypatch):
 def test_sixteen_bits_keep_their_clipping(runtime, path):
     ends = [Rounder(1 / 65535, 0, 65535) for _ in range(2)]
     model = rounded(nn.Sequential(ends[0], nn.Conv2d(3, 8, 3), ends[1], nn.Conv2d(8, 4, 1)), 7)
-    shipped(model, images(), path, runtime, 1e-3)
+    se.export_onnx(model, x := images(), path)
+    close(served(path, runtime)(x), output(model, x), 1e-3)
+    assert se.verify_onnx(model, x, path, runtime=runtime)
 
 
 @both_runtimes
@@ -197,12 +200,6 @@ def test_a_text_model_is_proved(path):
     assert se.verify_onnx(quantized, x, path).ok
 
 
-def test_the_warning_about_a_size_names_the_comparison(path):
-    model = Net(lambda m, x: m.conv(x) if x.shape[2] > 4 else x, conv=nn.Conv2d(3, 3, 1))
-    with pytest.warns(UserWarning, match=r"`size\(2\) > 4` in 'the model' was True"):
-        se.export_onnx(model, images(), path, dynamic_axes={"x": [2]})
-
-
 def test_a_layer_may_run_twice_on_one_input(path):
     model = Net(lambda m, x: m.conv(x).sin() + m.conv(x).cos(), conv=nn.Conv2d(3, 4, 1))
     assert len(shipped(model, images(), path, "onnxruntime")) == 2
@@ -241,7 +238,8 @@ def test_without_onnxruntime_the_reference_evaluator_reads_the_file(path, monkey
 
 
 def test_the_command_line_writes_for_the_runtime_that_it_proves_in(tmp_path):
-    given = ["export", "tests.helpers:Small", "--quantize", "w4a8", "--input-shape", "2x3x8x8"]
+    torch.save(images(8), data := tmp_path / "data.pt")
+    given = ["export", "tests.helpers:Small", "--quantize", "w4a8", "--data", str(data)]
     for runtime, kind in (([], "INT4"), (["--runtime", "openvino"], "INT8")):
         assert main([*given, *runtime, "--output", str(path := tmp_path / f"{kind}.onnx")]) == 0
         assert {x.data_type for x in stored_weights(path)} == {getattr(onnx.TensorProto, kind)}

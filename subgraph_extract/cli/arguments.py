@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ..errors import ExtractionError, suggest
 from ..runtimes import NAMES as RUNTIMES
-from ..runtimes.common.processors import PROCESSORS
+from ..runtimes import PROCESSORS
 from .config import SECTIONS, read_config
 from .paths import check_paths, path
 

@@ -26,7 +26,7 @@ def plan(match: Match, block: Block) -> Edits:
     """Nothing when the layer already computes it. An error when no stored values would."""
     source = build_block(match, "frozen")
     _check(source, block)
-    weight, shift, gain = _wanted(source, block)
+    weight, shift, gain = _wanted(match, source, block)
     edits = _weight_edits(match, source, weight)
     return edits if shift is None else edits | _shift_edits(match, source, shift, gain)
 
@@ -74,7 +74,7 @@ def _check(source: Block, block: Block) -> None:
             raise ExtractionError(f"The batch norm of {name!r} was edited. Edit only its layer.")
 
 
-def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
+def _wanted(match: Match, source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]:
     """The source's new weight, any change to each channel's output, and each channel's gain."""
     name = source.layer.name
     gain, shift = foldable_steps(source)
@@ -106,18 +106,21 @@ def _wanted(source: Block, block: Block) -> tuple[Tensor, Tensor | None, Tensor]
         for b, g in ((source, gain), (block, new_gain))
     ]
     change = terms[1] + new_shift - terms[0] - shift
-    sizes = [*terms, shift, *_cancelling(source)]
+    sizes = [*terms, shift, *_cancelling(match, source)]
     noise = 2 * torch.finfo(weight.dtype).eps * sum(size.abs() for size in sizes)
     return weight, change if (change.abs() > noise).any() else None, gain
 
 
-def _cancelling(source: Block) -> Iterator[Tensor]:
+def _cancelling(match: Match, source: Block) -> Iterator[Tensor]:
     """The terms of the source's shift. Its rounding error follows them, however small their sum."""
     norm = source.batchnorm if source.foldable else None
     if norm is not None and norm.bias is not None:
         yield norm.bias
     if source.affine is not None:
         yield source.affine.bias * (1 if norm is None else norm.coefficients().gain)
+    for shift in (chain.operand(step) for step in match.chain if step.kind in ("add", "sub")):
+        if isinstance(shift, Node) and shift.kind in ("add", "sub"):
+            yield from (evaluate(term).flatten().to(source.weight.device) for term in shift.inputs)
 
 
 def _same_weight(source: Block, actual: Tensor, wanted: Tensor) -> bool:

@@ -129,7 +129,7 @@ def to_onnx(
         stand_in,
         axes,
         lambda x: converter.narrowed(x).clone(),
-        subject.unchecked,
+        size_checks.unchecked_guards(subject),
     )
     older = converter.has_signed_activations and not converter.needs_opset_21
     try:

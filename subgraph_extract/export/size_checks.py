@@ -15,9 +15,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from ..extraction import program_without_branches
 from ..graph.node import Node
 from ..graph.rewriter import Rewriter
+from ..modules.block import Block
+from ..modules.region import Region
 from ..runtimes.common.editing import add_initializer
+from .subject import Subject
 
 _DOMAIN = "subgraph_extract"
 _COMPARISONS: dict[Any, tuple[str, str]] = {
@@ -70,6 +74,16 @@ def fixes_a_size(guard: Node) -> bool:
     return is_equality and kinds in ({"size", "number"}, {"len", "number"})
 
 
+def unchecked_guards(subject: Subject) -> list[Node]:
+    """Those of the user's code around blocks and regions, which is exported as it is written."""
+    module = subject.module
+    if subject.cut is not None or isinstance(module, Block):
+        return []
+    parts = tuple(f"{name}." for name, x in module.named_modules() if isinstance(x, Block | Region))
+    guards = program_without_branches(module, subject.inputs).tape.guards
+    return [x for x in guards if not (f"{x.call}.".startswith(parts) or fixes_a_size(x))]
+
+
 def _is_comparison(test: Node) -> bool:
     return test.kind == "arithmetic" and test.op in _COMPARISONS
 
@@ -99,7 +113,8 @@ def wire(graph: ir.Graph) -> None:
     graph.opset_imports.pop(_DOMAIN, None)
     for number, check in enumerate([node for node in graph if node.domain == _DOMAIN]):
         y: Any = check.outputs[0]
-        one = add_initializer(graph, f"check{number}.one", np.ones(1, np.int64), ir.DataType.INT64)
+        # OpenVINO would take a single unknown size to be whatever fits.
+        one = add_initializer(graph, f"check{number}.ones", np.ones(2), ir.DataType.INT64)
         zero = add_initializer(graph, f"check{number}.zero", np.zeros(1), ir.DataType.FLOAT)
         name = check.attributes.get_string("condition")
         steps = [ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})]

@@ -7,20 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from ..errors import ExtractionError
 from ..extraction import program_without_branches, source_of
 from ..graph.cut import Cut
-from ..graph.node import Node
 from ..matching.selection import select
 from ..modules.block import Block
 from ..modules.region import Region, bound_inputs
 from ..modules.whole import program_of_region, with_every_block
 from ..support.data import inputs_for
 from ..support.inputs import as_arguments
-from ..support.memory import ignoring
 from ..support.models import clone, drop_engine, set_eval
 from ..support.types import Inputs, Model
-from .size_checks import fixes_a_size
 
 
 @dataclass
@@ -36,8 +32,6 @@ class Subject:
     is_one_layer: bool = False
     float8: list[str] = field(default_factory=list)
     """The quantizers that are in that type."""
-    unchecked: list[Node] = field(default_factory=list)
-    """The guards of the user's code around blocks and regions, for which the file has no checks."""
 
 
 def subject_of(
@@ -56,8 +50,7 @@ def subject_of(
     if not as_model and any(isinstance(part, Block | Region) for part in module.modules()):
         module = clone(module).apply(drop_engine)
         set_eval(list(module.modules()))
-        inputs, guards = bound_inputs(module, args, kwargs), _own_guards(module, example_inputs)
-        return Subject(module, inputs, list(kwargs), [], unchecked=guards)
+        return Subject(module, bound_inputs(module, args, kwargs), list(kwargs), [])
     inputs = tuple(inputs_for(module, example_inputs))
     program = program_without_branches(model, example_inputs)
     whole = select(program, [""], [""])
@@ -66,13 +59,3 @@ def subject_of(
     float8 = [name for name, note in notes.items() if "float8" in note.lower()]
     facts: Any = cut, bool(whole.single_layer()), float8
     return Subject(Region(cut), inputs, cut.input_names, cut.output_names, *facts)
-
-
-def _own_guards(module: nn.Module, example_inputs: Inputs) -> list[Node]:
-    """None if it cannot be recorded: `torch.export` then says why, or takes it as it is."""
-    parts = tuple(f"{name}." for name, x in module.named_modules() if isinstance(x, Block | Region))
-    with ignoring(ExtractionError):
-        if not isinstance(module, Block):
-            guards = program_without_branches(module, example_inputs).tape.guards
-            return [x for x in guards if not (f"{x.call}.".startswith(parts) or fixes_a_size(x))]
-    return []

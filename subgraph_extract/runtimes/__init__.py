@@ -14,6 +14,7 @@ from ..errors import check_choice
 if TYPE_CHECKING:
     from .common.runtime import Runtime
 
+PROCESSORS = ("any", "vnni", "arm")
 NAMES = tuple(module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
 
 

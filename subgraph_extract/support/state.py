@@ -153,7 +153,8 @@ def full_precision(undo: Undo) -> None:
     if _keep(undo, *matmul) not in (None, "highest"):
         torch.set_float32_matmul_precision("highest")
     uses_gpu = torch.cuda.is_initialized()
-    if _keep(undo, *_attribute(backends.cudnn, "allow_tf32")) and uses_gpu:
+    allows_tf32 = _keep(undo, *_attribute(backends.cudnn, "allow_tf32"))
+    if allows_tf32 is None or (allows_tf32 and uses_gpu):  # `torch.export` must be able to read it.
         backends.cudnn.allow_tf32 = False
     for switch in switches + on_gpu * uses_gpu:
         if switch.fp32_precision not in ("ieee", "none"):

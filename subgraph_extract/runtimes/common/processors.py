@@ -14,11 +14,11 @@ import torch
 from ...errors import check_choice
 from ...quantizers.grid import SAFE_PEAK
 from ...support.devices import may_saturate
+from .. import PROCESSORS
 from .editing import add_initializer
 from .patterns import activation_quantizers, array_of, is_constant
 from .runtime import Runtime
 
-PROCESSORS = ("any", "vnni", "arm")
 PROCESSOR = "subgraph_extract.processor"
 """The key of the choice in a file's metadata."""
 
