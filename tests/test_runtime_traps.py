@@ -50,8 +50,8 @@ def upsampled(bits):
     layer, top = nn.ConvTranspose2d(8, 16, 4, 2, 1), 2 ** (bits - 1) - 1
     rounder = Rounder(layer.weight.detach().abs().max() / top, -top, top)
     nn.utils.parametrize.register_parametrization(layer, "weight", rounder)
-    model = nn.Sequential(Rounder(1 / 255, 0, 255), layer, nn.ReLU(), nn.Conv2d(16, 8, 3))
-    return model.eval(), torch.rand(2, 8, 6, 6)
+    tail = nn.ReLU(), Rounder(0.002, 0, 255), nn.Conv2d(16, 8, 3)
+    return rounded(nn.Sequential(Rounder(1 / 255, 0, 255), layer, *tail), 7), torch.rand(2, 8, 6, 6)
 
 
 def averaged(pool=None):
