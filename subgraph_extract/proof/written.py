@@ -65,7 +65,8 @@ class Written:
         for name, layer in self.layers.items():
             match, value = self.source.program.matches[name], layer.inputs[0]
             is_transposed = layer.attributes.get_int("transA", 0) == 1
-            if not (match.pads or is_transposed or match.input.op is None):
+            is_padded = match.node.args[0].kind == "pad"  # An exporter may join that to the layer.
+            if not (is_padded or is_transposed or match.input.op is None):
                 found[match.input] = value
         return {node: value for node, value in found.items() if node not in self.source.sites}
 

@@ -96,6 +96,7 @@ RUNTIME = Runtime(
         shields.shield_unsigned_transposed,
         shields.shield_padded_averages,
         shields.shield_unrounded_averages,
+        shields.shield_reductions,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
         shields.shield_pointwise_transposes,
@@ -153,6 +154,11 @@ RUNTIME = Runtime(
             "an average pool with no quantizer between it and a layer, whose result OpenVINO "
             f"rounds all the same: {traps.OUR_FILES}",
             shields.shield_unrounded_averages,
+        ),
+        Trap(
+            "a gain or a quantizer after a reduction, which OpenVINO fuses wrongly: "
+            f"{traps.OUR_FILES}",
+            shields.shield_reductions,
         ),
         traps.CEIL_MODE,
         Trap(

@@ -28,6 +28,7 @@ _POOLS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax"}
 _KEEP_TYPE = KEEP_GRID | _POOLS | {"Gather", "Expand"}
 """OpenVINO hands integers through these."""
 _FOLDED = {"Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"}
+_FLOATS = {ir.DataType.FLOAT, ir.DataType.FLOAT16}
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
@@ -110,6 +111,31 @@ def has_unsigned_transposed_weight(layer: ir.Node) -> bool:
     return weight.inputs[0].dtype == ir.DataType.UINT8 or not all(map(is_zero, weight.inputs[2:]))
 
 
+def shield_reductions(graph: ir.Graph) -> bool:
+    """OpenVINO fuses what follows a reduction into it, and may get that wrong.
+
+    Once an axis is dropped, it applies gains along another. After a maximum, it drops a zero point.
+    """
+
+    def is_at_risk(node: ir.Node) -> bool:
+        readers = [x for x in node.successors() if x.op_type not in LAYER_OPS]
+        if node.op_type in ("ReduceMax", "ReduceMin"):
+            return bool(readers)
+        is_plain = all(
+            x.op_type == "QuantizeLinear"
+            and is_constant(x.inputs[1])
+            and array_of(x.inputs[1]).size == 1
+            for x in readers
+        )
+        return not (is_plain or node.attributes.get_int("keepdims", 1))
+
+    reductions = (x for x in graph if x.op_type.startswith("Reduce"))
+    found = [x for x in reductions if x.outputs[0].dtype in _FLOATS and is_at_risk(x)]
+    for node in found:
+        insert_on_output(graph, node, "Max", _floor(graph, node.outputs[0]))
+    return bool(found)
+
+
 def shield_products(graph: ir.Graph) -> bool:
     """Keeps the products of two quantized activations in float."""
     constants = constants_in(graph)
@@ -144,14 +170,17 @@ def shield_wide_quantizers(graph: ir.Graph) -> bool:
 
 
 def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
-    """With a `Max` of minus infinity, because OpenVINO sees through any plainer copy."""
     listed = list(dict.fromkeys(users))
     for user in listed:
-        x: Any = user.inputs[0]
-        name = f"{user.outputs[0].name}.floor{len(graph)}"
-        floor = add_initializer(graph, name, np.array(-np.inf), x.dtype or ir.DataType.FLOAT)
+        floor = _floor(graph, user.inputs[0])
         insert_on_input(graph, user, "Max", f".{len(graph)}{SHIELDED}", floor)
     return bool(listed)
+
+
+def _floor(graph: ir.Graph, x: Any) -> ir.Value:
+    """A copy is a `Max` with minus infinity, because OpenVINO sees through any plainer one."""
+    name = f"{x.name}.floor{len(graph)}"
+    return add_initializer(graph, name, np.array(-np.inf), x.dtype or ir.DataType.FLOAT)
 
 
 def signed_moves(graph: ir.Graph) -> Iterator[ir.Node]:
