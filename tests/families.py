@@ -73,7 +73,7 @@ FAMILIES = {
     "convnext": of_timm("test_convnext"),
     "convnextv2": of_timm("convnextv2_atto", depths=(1, 1, 1, 1)),
     "nfnet": of_timm("test_nfnet"),
-    "poolformer": of_timm("poolformer_s12", depths=(1, 1, 1, 1), dims=(16, 24, 32, 40)),
+    "poolformer": of_timm("poolformer_s12"),
     "mixer": of_timm("mixer_s16_224", img_size=64),
     "vit": of_timm("test_vit", img_size=64),
     "swin": of_timm("swin_tiny_patch4_window7_224", 56, img_size=56, depths=(2, 2), embed_dim=24),

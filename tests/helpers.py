@@ -201,7 +201,7 @@ def tokens(count=128, width=64):
 @torch.no_grad()
 def output(model, batch):
     result = model(**batch) if isinstance(batch, dict) else model(batch)
-    return result if isinstance(result, torch.Tensor) else result[0]
+    return torch.utils._pytree.tree_leaves(result)[0]
 
 
 def sqnr(model, reference, data):

@@ -18,6 +18,7 @@ from subgraph_extract.support.devices import may_saturate
 
 from .helpers import Net, Rounder, Small, images, nncf_quantized, rounded
 from .test_onnx import stored_weights
+from .test_runtime_traps import upsampled
 
 HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
 SERVE = """
@@ -60,6 +61,8 @@ CASES = {
     "linear": lambda: bright(nn.Linear(32, 8), (2, 5, 32)),
     "gain": with_a_negative_gain,
     "attention": attention,
+    "transposed with one scale": lambda: upsampled(7),
+    "transposed with 8 bits": lambda: upsampled(8),
 }
 
 

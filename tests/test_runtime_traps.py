@@ -65,6 +65,23 @@ def averaged_without_rounding():
     return rounded(nn.Sequential(Rounder(0.03), *pooled), 7), images()
 
 
+def read_twice():
+    def forward(m, x):
+        y = m.conv(m.first(x))
+        return y + m.next(m.second(y))
+
+    layers = {"conv": nn.Conv2d(3, 8, 3, bias=False), "next": nn.Conv2d(8, 8, 1)}
+    return rounded(Net(forward, first=Rounder(0.03), second=Rounder(0.02), **layers), 7), images()
+
+
+def reduced(reduce):
+    return Net(lambda m, x: m.last(reduce(x)), last=Rounder(0.03)), torch.randn(4, 9, 48)
+
+
+def scaled_mean(x):
+    return x.mean(1) * torch.linspace(1, 4, 48)
+
+
 def in_openvino(path, x):
     return OpenVINO(path, full_precision=True).run([x])[0]
 
@@ -90,6 +107,9 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: upsampled(7),
         lambda: upsampled(8),
         averaged,
+        read_twice,
+        lambda: reduced(scaled_mean),
+        lambda: reduced(lambda x: x.amax(1, keepdim=True)),
         averaged_without_rounding,
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3))),
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(2))),
@@ -105,7 +125,8 @@ def test_openvinos_integer_kernels_get_what_they_compute_right(make, runtime, pa
 @pytest.mark.parametrize(
     "make, passes, named",
     [
-        (lambda: upsampled(7), [], "one scale"),
+        (read_twice, [], "without a bias"),
+        (lambda: reduced(scaled_mean), [], "after a reduction"),
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
         (averaged, [], "padded average"),
         (averaged_without_rounding, [], "no quantizer between"),

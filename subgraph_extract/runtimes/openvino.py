@@ -160,6 +160,11 @@ RUNTIME = Runtime(
             f"{traps.OUR_FILES}",
             shields.shield_reductions,
         ),
+        Trap(
+            "a convolution without a bias that several nodes read, which OpenVINO scales wrongly: "
+            f"{traps.OUR_FILES}",
+            fusing.give_biases,
+        ),
         traps.CEIL_MODE,
         Trap(
             "signed activations, for which OpenVINO's kernels lose bits or overflow. Export with "

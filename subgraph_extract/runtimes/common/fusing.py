@@ -53,10 +53,13 @@ def repeat_quantizers(graph: ir.Graph) -> bool:
 
 
 def give_biases(graph: ir.Graph) -> bool:
-    """OpenVINO cannot load an integer matrix product without a bias if its rows are then
-    regrouped, and drops a bias of zeros. So that gets one that is too small to change any sum.
+    """Gives an integer layer that has no bias one that is too small to change any sum.
+
+    Without one, OpenVINO cannot load a matrix product whose rows are then regrouped, and scales a
+    convolution wrongly if a quantizer and another node read it. A bias of zeros it would drop.
     """
-    layers = [x for x in _integer_products(graph) if all(map(is_zero, x.inputs[2:]))]
+    convolutions = [x for x in graph if x.op_type in ("Conv", "ConvTranspose") and _has_integers(x)]
+    layers = [x for x in _integer_products(graph) + convolutions if all(map(is_zero, x.inputs[2:]))]
     for layer in layers:
         y: Any = layer.outputs[0]
         faint = add_initializer(graph, f"{y.name}.bias", np.full(y.shape[1], 1e-30), y.dtype)
@@ -76,8 +79,12 @@ def add_biases_apart(graph: ir.Graph) -> bool:
 
 
 def _integer_products(graph: ir.Graph) -> list[ir.Node]:
-    layers = (x for x in graph if x.op_type == "Gemm" and op_of(x.inputs[1]) == "DequantizeLinear")
+    layers = (x for x in graph if x.op_type == "Gemm" and _has_integers(x))
     return [layer for layer in layers if dequantizer_of(layer.inputs[0], SEEN_THROUGH)]
+
+
+def _has_integers(layer: ir.Node) -> bool:
+    return op_of(layer.inputs[1]) == "DequantizeLinear"
 
 
 def way_to_quantizer(
