@@ -123,7 +123,9 @@ def restore(model: nn.Module, checkpoint: Checkpoint, example: Example) -> nn.Mo
 def _restore_graph(model: nn.Module, checkpoint: Checkpoint, example: Example) -> GraphModel:
     fault = "cannot be loaded"
     try:
-        graph = GraphModel(checkpoint.nncf_config[GRAPH], checkpoint.state, None)
+        # In a mapped file they are not aligned, and kernels would then round otherwise.
+        tensors = {name: tensor.clone() for name, tensor in checkpoint.state.items()}
+        graph = GraphModel(checkpoint.nncf_config[GRAPH], tensors, None)
         fault = "does not fit the model"
         return fit_graph(model, graph, example)
     except Exception as error:

@@ -133,15 +133,19 @@ def pad_pools_apart(graph: ir.Graph) -> bool:
 
 
 def spread_transposed_scales(graph: ir.Graph) -> bool:
-    """OpenVINO scales the bias of a transposed convolution wrongly if its weight has one scale."""
-    layers = [x for x in graph if x.op_type == "ConvTranspose"]
-    weights = dict.fromkeys(filter(None, (dequantizer_of(x.inputs[1], ()) for x in layers)))
+    """Without VNNI, OpenVINO gets a transposed convolution's bias wrong if it has one scale.
+
+    It would merge equal scales again, so the first channel's is made larger in its last bit.
+    """
+    layers = (x for x in graph if x.op_type == "ConvTranspose")
+    weights: Any = dict.fromkeys(filter(None, (dequantizer_of(x.inputs[1], ()) for x in layers)))
     for weight in weights:
-        channels = weight.inputs[0].shape[1]  # type: ignore[union-attr, index]
-        for position, value in enumerate(filter(None, weight.inputs[1:]), 1):
-            name, values = f"{weight.outputs[0].name}.spread{position}", array_of(value)
-            spread = add_initializer(graph, name, values.repeat(channels), value.dtype)  # type: ignore[arg-type]
-            weight.replace_input_with(position, spread)
+        integers, *parameters = weight.inputs
+        scale, zero = (array_of(x).repeat(integers.shape[1]) for x in parameters)
+        scale[0] = np.nextafter(scale[0], np.inf, dtype=scale.dtype)
+        for position, values in ((1, scale), (2, zero)):
+            name, kind = f"{weight.outputs[0].name}.spread{position}", weight.inputs[position].dtype
+            weight.replace_input_with(position, add_initializer(graph, name, values, kind))
         weight.attributes["axis"] = ir.AttrInt64("axis", 1)
     return bool(weights)
 
