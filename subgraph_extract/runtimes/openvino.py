@@ -96,6 +96,7 @@ RUNTIME = Runtime(
         shields.shield_unsigned_transposed,
         shields.shield_padded_averages,
         shields.shield_unrounded_averages,
+        shields.shield_filled_pads,
         shields.shield_reductions,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
@@ -164,6 +165,10 @@ RUNTIME = Runtime(
             "a convolution without a bias that several nodes read, which OpenVINO scales wrongly: "
             f"{traps.OUR_FILES}",
             fusing.give_biases,
+        ),
+        Trap(
+            f"integers that are padded with another value than zero: {traps.OUR_FILES}",
+            shields.shield_filled_pads,
         ),
         traps.CEIL_MODE,
         Trap(

@@ -85,12 +85,19 @@ def shield_padded_averages(graph: ir.Graph) -> bool:
     return copy_inputs(graph, (x for x in graph if x.op_type == "AveragePool" and is_at_risk(x)))
 
 
+def shield_filled_pads(graph: ir.Graph) -> bool:
+    """OpenVINO may pad integers with a value that it has not turned into one."""
+    pads = (x for x in graph if x.op_type == "Pad" and not all(map(is_zero, x.inputs[2:3])))
+    return copy_inputs(graph, (pad for pad in pads if _holds_integers(pad.inputs[0])))
+
+
 def shield_unrounded_averages(graph: ir.Graph) -> bool:
     """OpenVINO rounds an average of integers to bytes if a layer reads it, quantizer or not."""
 
     def feeds_a_layer(node: ir.Node) -> bool:
         return any(
-            x.op_type in LAYER_OPS or (x.op_type in _KEEP_TYPE and feeds_a_layer(x))
+            x.op_type in LAYER_OPS
+            or (x.op_type in _KEEP_TYPE | _FOLDED | {"Clip"} and feeds_a_layer(x))
             for x in node.successors()
         )
 
