@@ -74,8 +74,8 @@ def read_twice():
     return rounded(Net(forward, first=Rounder(0.03), second=Rounder(0.02), **layers), 7), images()
 
 
-def filled():
-    model = nn.Conv1d(3, 8, 1), Rounder(0.02), nn.ConstantPad1d((1, 2), 0.5), nn.ReLU()
+def filled(value):
+    model = nn.Conv1d(3, 8, 1), Rounder(0.02), nn.ConstantPad1d((1, 2), value), nn.ReLU()
     return nn.Sequential(Rounder(0.03), *model, Rounder(0.01)), torch.randn(2, 3, 7)
 
 
@@ -113,7 +113,8 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: upsampled(8),
         averaged,
         read_twice,
-        filled,
+        lambda: filled(0),
+        lambda: filled(0.5),
         lambda: reduced(scaled_mean),
         lambda: reduced(lambda x: x.amax(1, keepdim=True)),
         averaged_without_rounding,

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .common import fusing, processors, rewrites, shields, traps
+from .common import fusing, processors, rewrites, traps
+from .common import openvino_shields as shields
 from .common.patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
 from .common.runtime import Fusion, Runtime, Trap
 from .common.session import Session
@@ -96,7 +97,7 @@ RUNTIME = Runtime(
         shields.shield_unsigned_transposed,
         shields.shield_padded_averages,
         shields.shield_unrounded_averages,
-        shields.shield_filled_pads,
+        shields.shield_pads,
         shields.shield_reductions,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
@@ -167,8 +168,8 @@ RUNTIME = Runtime(
             fusing.give_biases,
         ),
         Trap(
-            f"integers that are padded with another value than zero: {traps.OUR_FILES}",
-            shields.shield_filled_pads,
+            f"integers that are padded with another integer than 0: {traps.OUR_FILES}",
+            shields.shield_pads,
         ),
         traps.CEIL_MODE,
         Trap(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+
+from .patterns import SHIELDED
 
 
 def insert_on_input(
@@ -34,3 +37,17 @@ def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.Dat
     value = ir.val(name, kind, values.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
+
+
+def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
+    listed = list(dict.fromkeys(users))
+    for user in listed:
+        floor = floor_for(graph, user.inputs[0])
+        insert_on_input(graph, user, "Max", f".{len(graph)}{SHIELDED}", floor)
+    return bool(listed)
+
+
+def floor_for(graph: ir.Graph, x: Any) -> ir.Value:
+    """A copy is a `Max` with minus infinity, because OpenVINO sees through any plainer one."""
+    name = f"{x.name}.floor{len(graph)}"
+    return add_initializer(graph, name, np.array(-np.inf), x.dtype or ir.DataType.FLOAT)

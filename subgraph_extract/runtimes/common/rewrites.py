@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .editing import add_initializer, insert_on_input
+from .editing import add_initializer, copy_inputs, insert_on_input
 from .fusing import REPEATED, requantize_input
 from .patterns import array_of, dequantizer_of, is_constant, only_user, op_of
-from .shields import copy_inputs
 
 _END = 2**63 - 1
 
