@@ -108,7 +108,7 @@ def shield_reductions(graph: ir.Graph) -> bool:
             and array_of(x.inputs[1]).size == 1
             for x in readers
         )
-        return not (is_plain or node.attributes.get_int("keepdims", 1))
+        return not is_plain and node.attributes.get_int("keepdims", 1) == 0
 
     reductions = (x for x in graph if x.op_type.startswith("Reduce"))
     found = [x for x in reductions if x.outputs[0].dtype in _FLOATS and is_at_risk(x)]
