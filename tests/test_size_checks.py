@@ -54,6 +54,12 @@ def test_code_around_a_block_keeps_its_batch_and_refuses_other_axes(path):
     close(served(path, "onnxruntime")(x := images(5)[..., :3]), output(model, x))
 
 
+def test_an_axis_that_the_code_fixes_is_named(path):
+    model = Net(lambda m, x: m.a(x) + torch.ones(8), a=nn.Conv2d(3, 4, 1))
+    with pytest.raises(se.ExtractionError, match="axis 3 of input 0 must be 8"):
+        se.export_onnx(model, images(), path, **WIDTH)
+
+
 def bert():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -90,9 +91,11 @@ def place_of(node: Node) -> str:
 def _refusal(error: Exception, has_axes: bool) -> ExtractionError:
     lines = [line.strip(" -") for line in str(error).strip().splitlines()] or [repr(error)]
     if has_axes and "Constraints violated" in lines[0]:
+        fixed = re.search(r"\[(\d+)\]\.size\(\)\[(\d+)\].* constant \((\d+)\)", lines[1])
+        detail = "axis {1} of input {0} must be {2}".format(*fixed.groups()) if fixed else lines[1]
         return ExtractionError(
             "The model's code, or its graph, fixes a size that dynamic_axes frees: "
-            f"{lines[1].partition('. ')[0]}. Leave that axis out."
+            f"{detail.partition('. ')[0]}. Leave that axis out."
         )
     frames = (frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__))
     nodes = [node for node in frames if isinstance(node, Node)]
