@@ -134,14 +134,14 @@ def pad_pools_apart(graph: ir.Graph) -> bool:
 def spread_transposed_scales(graph: ir.Graph) -> bool:
     """Without VNNI, OpenVINO gets a transposed convolution's bias wrong if it has one scale.
 
-    It would merge equal scales again, so the first channel's is made larger in its last bit.
+    It would merge equal scales again, so the first channel's is made larger by a millionth.
     """
     layers = (x for x in graph if x.op_type == "ConvTranspose")
     weights: Any = dict.fromkeys(filter(None, (dequantizer_of(x.inputs[1], ()) for x in layers)))
     for weight in weights:
         integers, *parameters = weight.inputs
         scale, zero = (array_of(x).repeat(integers.shape[1]) for x in parameters)
-        scale[0] = np.nextafter(scale[0], np.inf, dtype=scale.dtype)
+        scale[0] *= 1 + 2**-20
         for position, values in ((1, scale), (2, zero)):
             name, kind = f"{weight.outputs[0].name}.spread{position}", weight.inputs[position].dtype
             weight.replace_input_with(position, add_initializer(graph, name, values, kind))
