@@ -54,7 +54,18 @@ def with_a_negative_gain():
     return model, x
 
 
+def narrow_average():
+    grids = [Rounder(1 / 255, 0, 255) for _ in range(3)]
+    first, last = (nn.Conv1d(3, count, 1) for count in (3, 8))
+    for layer in (first, last):
+        nn.init.uniform_(layer.weight, 0, 0.3)
+        nn.utils.parametrize.register_parametrization(layer, "weight", Rounder(0.3 / 63, -63, 63))
+    model = nn.Sequential(grids[0], first, grids[1], nn.AvgPool1d(4, 2), grids[2], last)
+    return model, torch.rand(2, 3, 7)
+
+
 CASES = {
+    "narrow average": narrow_average,
     "convolution": lambda: bright(nn.Conv2d(16, 4, 3), (2, 16, 6, 6)),
     "grouped": lambda: bright(nn.Conv2d(16, 8, 3, groups=2), (2, 16, 6, 6)),
     "depthwise": lambda: bright(nn.Conv2d(16, 16, 3, groups=16), (2, 16, 6, 6)),

@@ -97,6 +97,7 @@ RUNTIME = Runtime(
         shields.shield_unsigned_transposed,
         shields.shield_padded_averages,
         shields.shield_unrounded_averages,
+        shields.shield_narrow_averages,
         shields.shield_pads,
         shields.shield_reductions,
         shields.shield_wide_quantizers,
@@ -170,6 +171,10 @@ RUNTIME = Runtime(
         Trap(
             f"integers that are padded with another integer than 0: {traps.OUR_FILES}",
             shields.shield_pads,
+        ),
+        Trap(
+            f"an average of a few channels, which OpenVINO mixes up with AVX2: {traps.OUR_FILES}",
+            shields.shield_narrow_averages,
         ),
         traps.CEIL_MODE,
         Trap(

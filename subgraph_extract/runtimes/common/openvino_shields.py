@@ -25,6 +25,7 @@ _POOLS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax"}
 _KEEP_TYPE = KEEP_GRID | _POOLS | {"Gather", "Expand"}
 """OpenVINO hands integers through these."""
 _FOLDED = {"Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"}
+_LEAST_POOLED_CHANNELS = 8
 _FLOATS = {ir.DataType.FLOAT, ir.DataType.FLOAT16}
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 
@@ -47,6 +48,16 @@ def shield_padded_averages(graph: ir.Graph) -> bool:
         return bool(is_padded) and _is_shifted(pool) and _holds_integers(pool.inputs[0])
 
     return copy_inputs(graph, (x for x in graph if x.op_type == "AveragePool" and is_at_risk(x)))
+
+
+def shield_narrow_averages(graph: ir.Graph) -> bool:
+    """With AVX2 alone, OpenVINO's integer kernel mixes up the averages of a few channels."""
+
+    def is_narrow(x: Any) -> bool:
+        return bool(x.shape) and x.shape[1] in range(_LEAST_POOLED_CHANNELS)
+
+    pools = (x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0]))
+    return copy_inputs(graph, (pool for pool in pools if is_narrow(pool.outputs[0])))
 
 
 def shield_pads(graph: ir.Graph) -> bool:
