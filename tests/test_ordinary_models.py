@@ -44,6 +44,17 @@ POOLS = {
 }
 
 
+RESAMPLINGS = {
+    "average": nn.AdaptiveAvgPool2d(2),
+    "maximum": nn.AdaptiveMaxPool2d((3, 2)),
+    "rows alone": nn.AdaptiveAvgPool2d((1, None)),
+    "area": lambda x: F.interpolate(x, scale_factor=0.5, mode="area"),
+    "bilinear": lambda x: F.interpolate(x, (5, 6), mode="bilinear", antialias=True),
+    "bicubic": lambda x: F.interpolate(x, scale_factor=0.3, mode="bicubic", antialias=True),
+    "corners": lambda x: F.interpolate(x, 5, mode="bilinear", align_corners=True, antialias=True),
+}
+
+
 def outputs_and_states(m, x):
     y, states = m.layer(x)
     return torch.cat([y.flatten(), *(state.flatten() for state in states)])
@@ -74,6 +85,16 @@ def test_a_pool_that_rounds_up_has_torchs_windows_at_any_size(name, path):
             close(served(path, runtime)(x), output(model, x))
 
 
+@pytest.mark.parametrize("name", RESAMPLINGS)
+def test_windows_that_depend_on_the_size_hold_at_any(name, path):
+    model = Net(lambda m, x: RESAMPLINGS[name](m.conv(x)), conv=nn.Conv2d(3, 4, 1))
+    se.export_onnx(model, images(2, 8), path, input_names=["x"], dynamic_axes={"x": [2, 3]})
+    for runtime in RUNTIMES:
+        for size in ((8, 8), (4, 11), (10, 7), (37, 16)):
+            close(served(path, runtime)(x := torch.randn(3, 3, *size)), output(model, x))
+        assert_proved(model, x, path, runtime)
+
+
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_circular_padding_runs_in_integers(runtime, path):
     layer = nn.Conv2d(3, 8, (3, 5), padding=(1, 2), padding_mode="circular")
@@ -99,6 +120,14 @@ class Difference(nn.Module):
 
     def forward(self, left, right):
         return self.layer(left) - right
+
+
+def test_a_vector_with_a_value_for_each_sample_has_a_free_batch(path):
+    model = Difference()
+    model.forward = lambda left, right: torch.cat([model.layer(left), right[:, None]], 1)
+    se.export_onnx(model, (torch.randn(1, 4), torch.randn(1)), path)
+    inputs = {"left": torch.randn(5, 4), "right": torch.randn(5)}
+    close(served(path, "onnxruntime")(**inputs), output(model, inputs))
 
 
 def test_keywords_are_proved_in_any_order(path):

@@ -47,20 +47,19 @@ def capture_program(
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
     check_runs(module, inputs)
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
-    batched = [
-        n
-        for n, x in enumerate(inputs)
-        if isinstance(x, Tensor) and x.dim() > 1 and x.shape[:1] == batch
-    ]
+    sized = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.shape[:1] == batch]
+    # A vector may be as long as the batch by chance, so it only counts if it must.
+    choices = [n for n in sized if inputs[n].dim() > 1], [n for n in sized if inputs[n].dim()]
     free = {(n, axis): torch.export.Dim.DYNAMIC for n, named in axes.items() for axis in named}
     if stand_in is None:
         regions = (part for part in module.modules() if isinstance(part, Region))
         unchecked += [guard for part in regions for guard in cut_of(part, len(inputs)).guards]
     if not any(axis == 0 for _, axis in free):
-        larger = _grown(inputs, [(n, 0) for n in batched])
-        if not tests_batch(unchecked) and _failure(module, larger) is None:
-            inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
-        elif batched:
+        for batched in () if tests_batch(unchecked) else filter(None, choices):
+            if _failure(module, larger := _grown(inputs, [(n, 0) for n in batched])) is None:
+                inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
+                break
+        if choices[0] and not any(axis == 0 for _, axis in free):
             message = f"The module only holds for a batch of {sum(batch)}, and is exported so."
             warnings.warn(message, stacklevel=2)
     # Torch takes a size of 1 for a constant.

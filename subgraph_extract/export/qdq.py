@@ -27,6 +27,7 @@ from ..quantizers.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..support.models import clone
 from ..support.trees import map_leaves
 from .recurrent import is_plain_recurrence, recur
+from .resampling import resample, resamples
 from .size_checks import check_sizes, fixes_a_size
 from .subject import Subject
 from .weights import Stored, block_weight, centred, storage, stored_weight, without_zero_point
@@ -104,6 +105,8 @@ class Converter:
                 rewriter.replace(node, self._weight(stored, self.narrowed(node.dtype)), place=place)
             elif is_plain_recurrence(node):
                 rewriter.copy(node, op=functools.partial(recur, node.kind), names_device=False)
+            elif resamples(node) and node.depends is Depends.DATA:
+                rewriter.copy(node, op=functools.partial(resample, node.kind, node.op))
             elif node.kind == "guard" and not fixes_a_size(node):
                 continue
             elif node in constants or node.op is None:
