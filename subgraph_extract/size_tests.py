@@ -60,12 +60,14 @@ def _probes(guard: Node, program: Program) -> Iterator[tuple[int, int, int]]:
     test, expected, _ = guard.args
     sizes = [x for x in test.args if isinstance(x, Node)]
     limits = [x for x in test.args if isinstance(x, int)]
+    if [x.value for x in sizes] == [1, 1]:  # One may be a 1 that is broadcast to the other.
+        sizes, limits = sizes[:1], [1]
     if len(sizes) != 1 or len(limits) != 1:
         return
     old, limit = sizes[0].value, limits[0]
     axes = {n for x in program.tape.inputs for n, size in enumerate(x.shape or ()) if size == old}
     for new in (1, limit - 1, limit, limit + 1, 2 * limit + 1) if axes else ():
-        fails = test.op(*(new if x is sizes[0] else x for x in test.args)) != expected
+        fails = test.op(*(new if x is sizes[0] else limit for x in test.args)) != expected
         if fails and 0 < new <= max(_AFFORDABLE, 4 * old):
             yield from ((axis, old, new) for axis in axes)
 

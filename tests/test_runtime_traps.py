@@ -129,6 +129,17 @@ def test_openvinos_integer_kernels_get_what_they_compute_right(make, runtime, pa
     close(in_openvino(path, x), model(x), 0.02)
 
 
+def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
+    def forward(m, x):
+        y = m.second(m.conv(m.first(x)).relu())
+        return torch.cat([y, F.interpolate(y.mean((2, 3), keepdim=True), y.shape[2:])], 1)
+
+    grids = {"first": Rounder(0.03), "second": Rounder(0.01, 0, 255)}
+    model = rounded(Net(forward, conv=nn.Conv2d(3, 8, 3, padding=1), **grids), 7)
+    se.export_onnx(model, images(), path, input_names=["x"], dynamic_axes={"x": [2, 3]})
+    close(in_openvino(path, x := images(3, 11)), model(x), 0.02)
+
+
 @pytest.mark.parametrize(
     "make, passes, named",
     [

@@ -60,6 +60,12 @@ def test_an_axis_that_the_code_fixes_is_named(path):
         se.export_onnx(model, images(), path, **WIDTH)
 
 
+def test_an_example_of_one_sample_leaves_the_batch_free(path):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    se.export_onnx(model := transformers.GPT2Model(config).eval(), torch.randint(50, (1, 8)), path)
+    close(served(path, "onnxruntime")(x := torch.randint(50, (3, 8))), output(model, x))
+
+
 def bert():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)

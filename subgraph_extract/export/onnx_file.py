@@ -30,7 +30,7 @@ from ..support.trees import tensors_in
 from ..support.types import Inputs
 from . import passes, size_checks
 from .checks import check_for, warn_of_float8
-from .program import capture_program, place_of
+from .program import capture_program, check_still_free, place_of
 from .qdq import Converter, converted
 from .subject import Subject, subject_of
 
@@ -140,6 +140,7 @@ def to_onnx(
     except Exception as error:
         raise _refusal(error, subject) from error
     assert exported is not None
+    check_still_free(program, axes)
     graph = exported.model.graph
     size_checks.wire(graph)
     signed = list(filter(is_signed_quantizer, graph))

@@ -70,9 +70,27 @@ def capture_program(
     for number in {n for n, _ in free}:
         shapes[inputs[number]] = {axis: dim for (n, axis), dim in free.items() if n == number}
     try:
-        return torch.export.export(stand_in or module, inputs, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(
+            stand_in or module, inputs, dynamic_shapes=shapes, strict=False
+        )
     except Exception as error:
         raise _refusal(error, bool(axes)) from error
+    program.graph.eliminate_dead_code()  # An unused call could still fix a size.
+    program.graph_module.recompile()
+    return program
+
+
+def check_still_free(program: torch.export.ExportedProgram, axes: Axes) -> None:
+    """Lowering an operator can fix a size, and the file would not say so."""
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    for number, named in axes.items():
+        for axis in named:
+            if (size := str(inputs[number].shape[axis])).isdigit():
+                raise ExtractionError(
+                    f"torch's exporter can only write this model if axis {axis} of input {number} "
+                    f"is {size}. Leave that axis out of dynamic_axes."
+                )
 
 
 def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:

@@ -99,6 +99,7 @@ RUNTIME = Runtime(
         shields.shield_unrounded_averages,
         shields.shield_narrow_averages,
         shields.shield_pads,
+        shields.shield_shapes,
         shields.shield_reductions,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
@@ -175,6 +176,11 @@ RUNTIME = Runtime(
         Trap(
             f"an average of a few channels, which OpenVINO mixes up with AVX2: {traps.OUR_FILES}",
             shields.shield_narrow_averages,
+        ),
+        Trap(
+            "a dynamic shape that equals a convolution's, whose bias OpenVINO then loses: "
+            f"{traps.OUR_FILES}",
+            shields.shield_shapes,
         ),
         traps.CEIL_MODE,
         Trap(
