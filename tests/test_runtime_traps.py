@@ -138,6 +138,8 @@ def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
     model = rounded(Net(forward, conv=nn.Conv2d(3, 8, 3, padding=1), **grids), 7)
     se.export_onnx(model, images(), path, input_names=["x"], dynamic_axes={"x": [2, 3]})
     close(in_openvino(path, x := images(3, 11)), model(x), 0.02)
+    assert se.verify_onnx(model, x, path)
+    assert se.verify_onnx(model, x, path, runtime="openvino")["conv"]["integer"]
 
 
 @pytest.mark.parametrize(

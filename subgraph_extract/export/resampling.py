@@ -38,7 +38,7 @@ def resamples(node: Node) -> bool:
     return bool(re.match(r"adaptive_(avg|max)_pool", node.kind))
 
 
-def resample(kind: str, op: Callable[..., Any], x: Tensor, *args: Any, **options: Any) -> Any:
+def resample(kind: str, op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
     """`op` gives the shape. Its result is kept where the exporter gets that right."""
     result = op(x, *args, **options)
     shape = (result[0] if isinstance(result, tuple) else result).shape

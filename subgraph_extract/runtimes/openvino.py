@@ -99,13 +99,13 @@ RUNTIME = Runtime(
         shields.shield_unrounded_averages,
         shields.shield_narrow_averages,
         shields.shield_pads,
-        shields.shield_shapes,
         shields.shield_reductions,
         shields.shield_wide_quantizers,
         shields.shield_signed_moves,
         shields.shield_pointwise_transposes,
         fusing.repeat_quantizers,
         fusing.give_biases,
+        fusing.part_convolution_biases,
     ),
     why_float=why_float,
     fusion=Fusion(
@@ -178,9 +178,9 @@ RUNTIME = Runtime(
             shields.shield_narrow_averages,
         ),
         Trap(
-            "a dynamic shape that equals a convolution's, whose bias OpenVINO then loses: "
+            "a dynamic size that is also a convolution's, whose bias OpenVINO then loses: "
             f"{traps.OUR_FILES}",
-            shields.shield_shapes,
+            fusing.part_convolution_biases,
         ),
         traps.CEIL_MODE,
         Trap(

@@ -58,8 +58,8 @@ def give_biases(graph: ir.Graph) -> bool:
     Without one, OpenVINO cannot load a matrix product whose rows are then regrouped, and scales a
     convolution wrongly if a quantizer and another node read it. A bias of zeros it would drop.
     """
-    convolutions = [x for x in graph if x.op_type in ("Conv", "ConvTranspose") and _has_integers(x)]
-    layers = [x for x in _integer_products(graph) + convolutions if all(map(is_zero, x.inputs[2:]))]
+    layers = _integer_products(graph) + _integer_convolutions(graph)
+    layers = [x for x in layers if all(map(is_zero, x.inputs[2:]))]
     for layer in layers:
         y: Any = layer.outputs[0]
         faint = add_initializer(graph, f"{y.name}.bias", np.full(y.shape[1], 1e-30), y.dtype)
@@ -76,6 +76,32 @@ def add_biases_apart(graph: ir.Graph) -> bool:
         insert_on_output(graph, layer, "Add", layer.inputs[2])
         layer.resize_inputs(2)
     return bool(layers)
+
+
+def part_convolution_biases(graph: ir.Graph) -> bool:
+    """To add a convolution's bias, OpenVINO asks for its shape. It may then answer the graph's own
+    questions about dynamic sizes from there, and loses the bias if it does.
+    """
+    if not any(node.op_type == "Shape" for node in graph):
+        return False
+    layers = [x for x in _integer_convolutions(graph) if any(map(is_constant, x.inputs[2:]))]
+    layers = [x for x in layers if not all(isinstance(n, int) for n in _shape_of(x)[2:])]
+    for layer in layers:
+        y: Any = layer.outputs[0]
+        values = array_of(layer.inputs[2]).reshape(1, -1, *[1] * (len(y.shape) - 2))
+        insert_on_output(
+            graph, layer, "Add", add_initializer(graph, f"{y.name}.b", values, y.dtype)
+        )
+        layer.resize_inputs(2)
+    return bool(layers)
+
+
+def _shape_of(node: ir.Node) -> list[Any]:
+    return list(node.outputs[0].shape or ())
+
+
+def _integer_convolutions(graph: ir.Graph) -> list[ir.Node]:
+    return [x for x in graph if x.op_type in ("Conv", "ConvTranspose") and _has_integers(x)]
 
 
 def _integer_products(graph: ir.Graph) -> list[ir.Node]:

@@ -128,20 +128,6 @@ def shield_reductions(graph: ir.Graph) -> bool:
     return bool(found)
 
 
-def shield_shapes(graph: ir.Graph) -> bool:
-    """OpenVINO may read an equal shape from a convolution instead, and then loses its bias."""
-    layers = (x for x in graph if x.op_type in ("Conv", "ConvTranspose"))
-    shapes = (x.outputs[0].shape for x in layers if op_of(x.inputs[1]) == "DequantizeLinear")
-    if all(isinstance(size, int) for shape in filter(None, shapes) for size in shape[2:]):
-        return False
-    readers = [node for node in graph if node.op_type == "Shape"]
-    for reader in readers:
-        name = f"{reader.outputs[0].name}.floor"
-        zero = add_initializer(graph, name, np.array(0), ir.DataType.INT64)
-        insert_on_output(graph, reader, "Max", zero)
-    return bool(readers)
-
-
 def shield_products(graph: ir.Graph) -> bool:
     """Keeps the products of two quantized activations in float."""
     constants = constants_in(graph)
