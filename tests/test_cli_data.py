@@ -113,6 +113,13 @@ def test_no_file_gets_its_ranges_from_noise(run):
     assert "--data" in run(f"export {SMALL} --quantize int8 --output m.onnx", 2)
 
 
+def test_export_says_what_quantizing_cost(run):
+    torch.save(torch.randn(8, 3, 8, 8), "data.pt")
+    report = run(f"export {SMALL} --quantize w4a8 --data data.pt --output m.onnx")
+    assert report["output_sqnr_vs_float"] < report["output_sqnr"]
+    assert "fitted" in report["measured_on"]
+
+
 def test_an_onnx_file_is_no_model(run):
     assert "PyTorch" in run("list theirs.onnx", 2)
 

@@ -115,7 +115,13 @@ def _export(job: Job) -> Report:
     types = {key: False for key, is_off in flags.items() if is_off}
     outputs.write_onnx(job.quantized, job, batchnorm=options.batchnorm, **types)
     target: Any = {"runtime": runtime, "processor": options.processor}
-    return verify_onnx(job.quantized, job.example, options.output, **target)
+    if not options.quantize:
+        return verify_onnx(job.quantized, job.example, options.output, **target)
+    proof = verify_onnx(job.quantized, job.example, options.output, float_model=job.model, **target)
+    proof.summary["measured_on"] = (
+        "the example, which was fitted. Only the figures _vs_float say what quantizing cost"
+    )
+    return proof
 
 
 def _retarget(job: Job) -> Report:
