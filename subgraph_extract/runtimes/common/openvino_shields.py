@@ -45,19 +45,19 @@ def shield_padded_averages(graph: ir.Graph) -> bool:
         given = pool.attributes
         is_padded = given.get_int("count_include_pad", 0) and any(given.get_ints("pads", ()))
         is_padded = is_padded or op_of(pool.inputs[0]) == "Pad"  # It joins that to the pool.
-        return bool(is_padded) and _is_shifted(pool) and _holds_integers(pool.inputs[0])
+        return bool(is_padded) and _is_shifted(pool)
 
-    return copy_inputs(graph, (x for x in graph if x.op_type == "AveragePool" and is_at_risk(x)))
+    return copy_inputs(graph, filter(is_at_risk, _averages_of_integers(graph)))
 
 
 def shield_narrow_averages(graph: ir.Graph) -> bool:
     """With AVX2 alone, OpenVINO's integer kernel mixes up the averages of a few channels."""
 
-    def is_narrow(x: Any) -> bool:
-        return bool(x.shape) and x.shape[1] in range(_LEAST_POOLED_CHANNELS)
+    def is_narrow(pool: ir.Node) -> bool:
+        shape: Any = pool.outputs[0].shape
+        return bool(shape) and shape[1] in range(_LEAST_POOLED_CHANNELS)
 
-    pools = (x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0]))
-    return copy_inputs(graph, (pool for pool in pools if is_narrow(pool.outputs[0])))
+    return copy_inputs(graph, filter(is_narrow, _averages_of_integers(graph)))
 
 
 def shield_pads(graph: ir.Graph) -> bool:
@@ -86,8 +86,7 @@ def shield_unrounded_averages(graph: ir.Graph) -> bool:
             for x in node.successors()
         )
 
-    pools = (x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0]))
-    return copy_inputs(graph, filter(feeds_a_layer, pools))
+    return copy_inputs(graph, filter(feeds_a_layer, _averages_of_integers(graph)))
 
 
 def shield_unsigned_transposed(graph: ir.Graph) -> bool:
@@ -197,6 +196,10 @@ def _readers(node: ir.Node) -> Iterator[ir.Node]:
         varying = [x for x in filter(None, reader.inputs) if not is_constant(x)]
         if reader.op_type in _FOLDED and len(varying) == 1:
             yield from _readers(reader)
+
+
+def _averages_of_integers(graph: ir.Graph) -> list[ir.Node]:
+    return [x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0])]
 
 
 def _holds_integers(value: Any) -> bool:
