@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import subgraph_extract as se
-from subgraph_extract.saving.nncf_models import wrappable
+from subgraph_extract.extract.nncf_models import wrappable
 from subgraph_extract.support.timing import peak_bytes, race
 
 from . import common, models, peers

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.calibration.steps import STEPS
 from subgraph_extract.cli.text import token_runs
+from subgraph_extract.optimize.layer_steps import STEPS
 
 from . import common, recipes
 

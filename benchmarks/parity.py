@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
-from subgraph_extract.modules.build import BATCHNORM_MODES
+from subgraph_extract.extract.build import BATCHNORM_MODES
 from subgraph_extract.support.inputs import as_arguments
 from subgraph_extract.support.state import measuring
 from subgraph_extract.support.timing import peak_bytes

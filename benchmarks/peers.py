@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import subgraph_extract as se
-from subgraph_extract import runtimes
+from subgraph_extract.deploy import runtimes
 from subgraph_extract.support.devices import may_saturate
 
 RUNTIMES = {name: runtimes.named(name).session for name in ("onnxruntime", "openvino")}

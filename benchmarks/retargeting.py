@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import UNet
-from subgraph_extract import runtimes
+from subgraph_extract.deploy import runtimes
 from subgraph_extract.support.timing import race
 from subgraph_extract.support.trees import tensors_in
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
-from subgraph_extract.extraction import program_of
+from subgraph_extract.extract.extraction import program_of
 
 from . import common, models, recipes
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.pairing.sqnr import SQNRMeter
+from subgraph_extract.analysis.sqnr import SQNRMeter
 from subgraph_extract.support.timing import race
 
 from . import common, models

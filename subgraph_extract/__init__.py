@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .errors import ExtractionError, GuardError
-from .released import answer_to_old_paths
+from .released import register_old_modules
 
 if TYPE_CHECKING:
     from . import nncf
@@ -14,24 +14,24 @@ if TYPE_CHECKING:
     from .analysis.compare import compare
     from .analysis.sensitivity import sensitivity
     from .analysis.verify import verify
-    from .calibration.calibrate import calibrate
-    from .editing.write_back import write_back
-    from .export.onnx_file import export_onnx
-    from .extraction import Graph, extract_layers, extract_model, trace
-    from .matching.layers import Layer
-    from .matching.quantizers import Quantizer
-    from .modules.block import Block
-    from .placement.place import place
-    from .proof.verify_onnx import verify_onnx
-    from .quantizers.grid import Grid
+    from .deploy.onnx_file import export_onnx
+    from .deploy.verify_onnx import verify_onnx
+    from .extract.block import Block
+    from .extract.extraction import Graph, extract_layers, extract_model, trace
+    from .extract.fold import fold_batchnorm
+    from .extract.place import place
+    from .extract.save_load import load, save
+    from .extract.sync import convert_sync_batchnorm, revert_sync_batchnorm
+    from .extract.write_back import write_back
+    from .ir.grid import Grid
+    from .ir.layers import Layer
+    from .ir.quantizers import Quantizer
+    from .optimize.allocate import allocate_bits
+    from .optimize.calibrate import calibrate
+    from .optimize.recover import recover
+    from .optimize.retarget import retarget
     from .report import Report
-    from .saving.save_load import load, save
     from .speed.accelerate import accelerate
-    from .transforms.fold import fold_batchnorm
-    from .transforms.sync import convert_sync_batchnorm, revert_sync_batchnorm
-    from .tuning.allocate import allocate_bits
-    from .tuning.recover import recover
-    from .tuning.retarget import retarget
 
 __all__ = [
     "Block",
@@ -68,39 +68,38 @@ __all__ = [
 
 # Names load on first use, so that the command line's help does not wait for torch.
 _HOMES = {
-    "analysis.sensitivity": ["sensitivity"],
-    "tuning.allocate": ["allocate_bits"],
-    "calibration.calibrate": ["calibrate"],
-    "analysis.capture": ["capture"],
-    "analysis.compare": ["compare"],
-    "editing.write_back": ["write_back"],
-    "export.onnx_file": ["export_onnx"],
-    "proof.verify_onnx": ["verify_onnx"],
-    "extraction": ["Graph", "extract_layers", "extract_model", "trace"],
-    "quantizers.grid": ["Grid"],
-    "matching.layers": ["Layer"],
-    "matching.quantizers": ["Quantizer"],
-    "modules.block": ["Block"],
-    "analysis.verify": ["verify"],
-    "placement.place": ["place"],
-    "saving.save_load": ["load", "save"],
-    "tuning.recover": ["recover"],
-    "tuning.retarget": ["retarget"],
-    "report": ["Report"],
-    "speed.accelerate": ["accelerate"],
-    "transforms.fold": ["fold_batchnorm"],
-    "transforms.sync": ["convert_sync_batchnorm", "revert_sync_batchnorm"],
+    "analysis.capture": "capture",
+    "analysis.compare": "compare",
+    "analysis.sensitivity": "sensitivity",
+    "analysis.verify": "verify",
+    "deploy.onnx_file": "export_onnx",
+    "deploy.verify_onnx": "verify_onnx",
+    "extract.block": "Block",
+    "extract.extraction": "Graph extract_layers extract_model trace",
+    "extract.fold": "fold_batchnorm",
+    "extract.place": "place",
+    "extract.save_load": "load save",
+    "extract.sync": "convert_sync_batchnorm revert_sync_batchnorm",
+    "extract.write_back": "write_back",
+    "ir.grid": "Grid",
+    "ir.layers": "Layer",
+    "ir.quantizers": "Quantizer",
+    "optimize.allocate": "allocate_bits",
+    "optimize.calibrate": "calibrate",
+    "optimize.recover": "recover",
+    "optimize.retarget": "retarget",
+    "report": "Report",
+    "speed.accelerate": "accelerate",
 }
 
-
-answer_to_old_paths()
+register_old_modules()
 
 
 def __getattr__(name: str) -> Any:
     if name == "nncf":
         return importlib.import_module(".nncf", __name__)
     for home, names in _HOMES.items():
-        if name in names:
+        if name in names.split():
             return getattr(importlib.import_module(f".{home}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

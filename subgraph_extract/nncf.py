@@ -11,14 +11,14 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from . import extraction
 from .errors import ExtractionError, check_names
+from .extract import extraction
+from .extract.block import Block
 from .frontends import nncf3
-from .graph import ops
-from .graph.interpreter import evaluate
-from .graph.node import constants_of
-from .matching.program import Program
-from .modules.block import Block
+from .ir import ops
+from .ir.interpreter import evaluate
+from .ir.node import constants_of
+from .ir.program import Program
 from .support.memory import raise_if_out_of_memory
 from .support.models import as_module, unwrap
 

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
-import importlib.abc
-import importlib.machinery
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from .errors import ExtractionError
 
 State = dict[str, Any]
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 """Release 0.1 wrote no version, and counts as 0."""
 _VERSION_KEY = "_pickle_version"
 
-# Each module that is gone, and the modules that hold its names now.
+# Each module that a pickle may name and that is gone, and the one that has its names now.
 MOVED = {
-    "calibration.compare": ["analysis.compare"],
-    "frontends.inputs": ["support.inputs"],
-    "graph.grid": ["quantizers.grid"],
-    "graph.program": ["graph.primitives"],
-    "graph.quantizers": ["graph.fake_quant"],
-    "parity": ["analysis.verify"],
-    "speed.kernels": ["speed.released_kernels"],
+    "calibration.compare": "analysis.compare",
+    "editing.holders": "extract.holders",
+    "extraction": "extract.extraction",
+    "frontends.inputs": "support.inputs",
+    "graph.program": "ir.primitives",
+    "graph.quantizers": "ir.fake_quant",
+    "parity": "analysis.verify",
+    "quantizers.grid": "ir.grid",
+    "speed.kernels": "speed.released",
+    # STANDALONE
+    "transforms.sync": "extract.sync",
+    **{f"graph.{x}": f"ir.{x}" for x in ("cut", "fake_quant", "graph_model", "grid")},
+    **{f"graph.{x}": f"ir.{x}" for x in ("interpreter", "node", "primitives")},
+    **{f"matching.{x}": f"ir.{x}" for x in ("layers", "quantizers")},
+    **{f"modules.{x}": f"extract.{x}" for x in ("affine", "block", "padding", "region")},
 }
 
 # By class: the fields of version 0 that have another name now.
@@ -40,24 +46,6 @@ RENAMED = {
         "_rank": "folded_rank",
         "_example": "source_inputs",
     },
-}
-
-
-def _region(state: State) -> None:
-    from .graph.cut import Cut
-    from .graph.interpreter import Interpreter
-
-    inputs = state.pop("_inputs")
-    sizes = dict(zip(inputs, state.pop("_sizes"), strict=True))
-    cut = Cut(state.pop("_nodes"), inputs, state.pop("_outputs"), sizes, state.pop("_ranked"))
-    state.update(_cuts=[cut], _interpreters=[Interpreter(cut.nodes, cut.outputs)])
-    del state["_freed"], state["_written"]
-
-
-# By class: what else turns a state of version 0 into today's.
-RESHAPED: dict[str, Callable[[State], None]] = {
-    "Region": _region,
-    "Tape": lambda state: state.update(disputed={}),
 }
 
 
@@ -78,8 +66,6 @@ def upgraded(owner: object, state: State) -> State:
         for kind in type(owner).__mro__:
             names = RENAMED.get(kind.__name__, {})
             state = {names.get(key, key): value for key, value in state.items()}
-            if kind.__name__ in RESHAPED:
-                RESHAPED[kind.__name__](state)
     return state
 
 
@@ -95,18 +81,15 @@ class Versioned:
         restore(upgraded(self, state))
 
 
-class _MovedModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        package, _, old = name.partition(".")
-        if package == __package__ and old in MOVED:
-            return importlib.machinery.ModuleSpec(name, self)
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        for home in MOVED[module.__name__.partition(".")[2]]:
-            names = vars(importlib.import_module(f".{home}", __package__))
-            vars(module).update({k: v for k, v in names.items() if not k.startswith("__")})
+def register_old_modules() -> None:
+    """Each is an empty module, which imports its successor only when a name is asked of it."""
+    packages = {old.partition(".")[0] for old in MOVED} - {"frontends", "speed"}
+    for old in packages | MOVED.keys():
+        module = sys.modules[f"{__package__}.{old}"] = ModuleType(f"{__package__}.{old}")
+        vars(module)["__getattr__"] = functools.partial(_moved, old)
 
 
-def answer_to_old_paths() -> None:
-    sys.meta_path.append(_MovedModules())
+def _moved(old: str, name: str) -> Any:
+    if old not in MOVED or name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f".{MOVED[old]}", __package__), name)

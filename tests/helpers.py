@@ -9,7 +9,7 @@ from torch import nn
 
 import subgraph_extract as se
 from benchmarks import models as benchmark_models
-from subgraph_extract.runtimes.openvino import _core as _openvino
+from subgraph_extract.deploy.runtimes.openvino import _core as _openvino
 
 from .cases import _randomise
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract import runtimes
+from subgraph_extract.deploy import runtimes
 from subgraph_extract.speed import engines
 from subgraph_extract.speed.integers import IntegerAdd, IntegerLayer
 from subgraph_extract.support.devices import may_saturate

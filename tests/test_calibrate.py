@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import subgraph_extract as se
-from subgraph_extract.calibration import store
+from subgraph_extract.support import store
 
 from .cases import CASES
 from .helpers import (

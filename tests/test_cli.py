@@ -17,7 +17,7 @@ from torch import nn
 
 from subgraph_extract.cli import main, outputs
 from subgraph_extract.cli.images import ImageFolder
-from subgraph_extract.modules.block import Block
+from subgraph_extract.extract.block import Block
 
 from .helpers import LAYERS, Small, boundary, close, images, pt2e
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.graph import fake_quant, rounding
+from subgraph_extract.ir import fake_quant, rounding
 
 from .fake_cuda import FakeCuda
 from .helpers import Net, Small, close, images, nncf_quantized, pt2e, rounded, sqnr

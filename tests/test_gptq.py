@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from subgraph_extract.calibration.bounds import IntegerBounds
-from subgraph_extract.calibration.gptq import NormalEquations, Regularization
-from subgraph_extract.calibration.hessian import Blocking, Hessian
+from subgraph_extract.optimize.bounds import IntegerBounds
+from subgraph_extract.optimize.gptq import NormalEquations, Regularization
+from subgraph_extract.optimize.hessian import Blocking, Hessian
 
 
 @pytest.mark.parametrize("columns", [5, 500])

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.runtimes.common import processors
+from subgraph_extract.deploy import processors
 from subgraph_extract.support.devices import may_saturate
 
 from .helpers import Net, Rounder, Small, images, nncf_quantized, rounded

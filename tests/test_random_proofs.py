@@ -15,7 +15,7 @@ from onnx.reference import ReferenceEvaluator
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract import runtimes
+from subgraph_extract.deploy import runtimes
 from subgraph_extract.support.tolerances import rms_error
 
 from .helpers import rounded

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.calibration.problem import LayerProblem
+from subgraph_extract.optimize.problem import LayerProblem
 
 from .helpers import (
     Rounder,

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import subgraph_extract as se
 from subgraph_extract.cli import main
-from subgraph_extract.saving.nncf_models import compress
+from subgraph_extract.extract.nncf_models import compress
 
 from .helpers import close
 from .released.net import Dense, Net

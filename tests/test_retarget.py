@@ -6,7 +6,7 @@ import torch
 
 import subgraph_extract as se
 from benchmarks import recipes
-from subgraph_extract import runtimes
+from subgraph_extract.deploy import runtimes
 
 from .helpers import Small, images, llama, nncf_quantized, output, sentences, sqnr
 from .test_placement import placed

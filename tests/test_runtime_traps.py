@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.export import onnx_file
-from subgraph_extract.runtimes.common.processors import unsign_weights
-from subgraph_extract.runtimes.common.rewrites import spread_transposed_scales
-from subgraph_extract.runtimes.onnxruntime import OnnxRuntime
-from subgraph_extract.runtimes.openvino import OpenVINO
+from subgraph_extract.deploy import onnx_file
+from subgraph_extract.deploy.onnx_rewrites import spread_transposed_scales
+from subgraph_extract.deploy.processors import unsign_weights
+from subgraph_extract.deploy.runtimes.onnxruntime import OnnxRuntime
+from subgraph_extract.deploy.runtimes.openvino import OpenVINO
 
 from .helpers import Net, Rounder, close, images, rounded
 

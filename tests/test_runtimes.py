@@ -14,10 +14,10 @@ from torch.nn.utils.parametrize import register_parametrization
 
 import subgraph_extract as se
 from benchmarks import recipes
-from subgraph_extract import runtimes
 from subgraph_extract.cli import main
-from subgraph_extract.runtimes import tensorrt
-from subgraph_extract.runtimes.onnxruntime import Unoptimized
+from subgraph_extract.deploy import runtimes
+from subgraph_extract.deploy.runtimes import tensorrt
+from subgraph_extract.deploy.runtimes.onnxruntime import Unoptimized
 
 from .helpers import (
     Net,
@@ -116,7 +116,7 @@ def test_signed_is_obeyed_or_refused(path):
 
 
 def test_a_slower_file_is_said_to_be_so_with_its_reasons(path, monkeypatch):
-    monkeypatch.setattr("subgraph_extract.proof.against_float.seconds_of", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr("subgraph_extract.deploy.against_float.seconds_of", lambda *_: [2.0, 1.0])
     model = nn.Sequential(*[m for _ in range(2) for m in (nn.Conv2d(3, 3, 3), nn.SiLU())])
     quantized = seven_bit(model, x := images(2, 16))
     with pytest.warns(UserWarning, match="Sigmoid"):

@@ -16,7 +16,7 @@ import subgraph_extract as se
 from benchmarks.recipes import pt2e
 from examples.models import UNet
 from subgraph_extract.cli import main
-from subgraph_extract.export import onnx_file
+from subgraph_extract.deploy import onnx_file
 
 from .helpers import (
     LAYERS,
@@ -343,7 +343,7 @@ def test_signals_are_handled_after_openvino_sessions_end_out_of_order(path):
     se.export_onnx(nn.Linear(2, 2), torch.ones(1, 2), path)
     code = (
         "import signal, sys\n"
-        "from subgraph_extract.runtimes.openvino import OpenVINO\n"
+        "from subgraph_extract.deploy.runtimes.openvino import OpenVINO\n"
         "first, second = OpenVINO(sys.argv[1]), OpenVINO(sys.argv[1])\n"
         "del first, second\n"
         "signal.signal(signal.SIGINT, lambda *_: print('handled'))\n"

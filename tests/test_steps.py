@@ -8,9 +8,9 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.calibration import hessian
-from subgraph_extract.calibration.objective import Objective
-from subgraph_extract.calibration.steps import STEPS
+from subgraph_extract.optimize import hessian
+from subgraph_extract.optimize.layer_steps import STEPS
+from subgraph_extract.optimize.objective import Objective
 
 from .helpers import (
     LAYERS,

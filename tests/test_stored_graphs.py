@@ -16,7 +16,7 @@ from torch import nn
 from torchvision.ops import roi_align
 
 import subgraph_extract as se
-from subgraph_extract.graph import allowed, codec
+from subgraph_extract.ir import allowed, codec
 from subgraph_extract.support.trees import leaves
 
 from .helpers import Net, Small, close, flat, images, rounded

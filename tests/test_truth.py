@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn.utils.parametrize import register_parametrization
 
 import subgraph_extract as se
-from subgraph_extract.calibration.steps import STEPS
+from subgraph_extract.analysis.parts import parts_of
+from subgraph_extract.analysis.replay import Replay
 from subgraph_extract.cli import main
 from subgraph_extract.cli.models import known_inputs
-from subgraph_extract.extraction import program_of
-from subgraph_extract.pairing.parts import parts_of
-from subgraph_extract.pairing.replay import Replay
+from subgraph_extract.extract.extraction import program_of
+from subgraph_extract.optimize.layer_steps import STEPS
 
 from .helpers import (
     Net,

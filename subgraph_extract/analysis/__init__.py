@@ -1,1 +1,1 @@
-"""Measures models and modules against their source."""
+"""A float model and its quantized twin on data: the workspace, and the calls that measure."""

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..pairing.model_pair import ModelPair
-from ..pairing.outputs import OutputMeter
-from ..pairing.probing import key_of
-from ..pairing.replay import Replay
-from ..quantizers.find import unrounded
+from ..ir.find_quantizer import unrounded
 from ..report import Row
-from ..support.types import Inputs
+from ..support.inputs import Inputs
+from .model_pair import ModelPair
+from .outputs import OutputMeter
+from .probing import key_of
+from .replay import Replay
 
 LEAST_GAIN = 0.1
 """In decibels. Less is chance."""

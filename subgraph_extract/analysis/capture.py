@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 
 from ..errors import check_choice, check_names
-from ..extraction import program_of, source_of
-from ..matching.program import Program
-from ..modules.build import BATCHNORM_MODES
+from ..extract.build import BATCHNORM_MODES
+from ..extract.extraction import program_of, source_of
+from ..ir.program import Program
 from ..support.data import Transform, batches
+from ..support.inputs import Data, Inputs, Model
 from ..support.memory import on_out_of_memory
 from ..support.models import named_modules
-from ..support.types import Data, Inputs, Model
 from .taps import Tapped, Taps
 
 

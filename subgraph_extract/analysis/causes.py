@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..pairing.sqnr import energy
-from ..quantizers.grid import Grid
+from ..ir.grid import Grid
+from .sqnr import energy
 
 _MOST = 0.5
 """The share of the error that makes a cause the main one."""

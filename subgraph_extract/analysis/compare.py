@@ -5,22 +5,22 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..extraction import source_of
-from ..files import PathLike
-from ..graph.interpreter import Cursor
-from ..modules.block import folded
-from ..pairing.agreement import warn_if_few
-from ..pairing.layer_pair import LayerPair
-from ..pairing.model_pair import ModelPair, TraceCache
-from ..pairing.outputs import OutputMeter
-from ..pairing.positions import MaskFunction, mask_of
-from ..pairing.sqnr import SQNRMeter
+from ..extract.block import folded
+from ..extract.extraction import source_of
+from ..ir.interpreter import Cursor
 from ..report import Report, Row
 from ..support.data import Transform, batches, labelled
+from ..support.files import PathLike
+from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
-from ..support.types import Data, Model
 from . import page
+from .agreement import warn_if_few
+from .layer_pair import LayerPair
+from .model_pair import ModelPair, TraceCache
+from .outputs import OutputMeter
+from .positions import MaskFunction, mask_of
+from .sqnr import SQNRMeter
 
 
 class Comparison(Report):

@@ -7,8 +7,8 @@ import re
 from html import escape
 from typing import Any
 
-from ..files import PathLike, replacing
 from ..report import Report, Row, shown_columns, text_of
+from ..support.files import PathLike, replacing
 from .advice import LEAST_GAIN
 from .chart import Series, along_depth
 

@@ -11,26 +11,26 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..extraction import source_of
-from ..files import PathLike
-from ..graph.interpreter import evaluate
-from ..graph.node import Node
-from ..matching.quantizers import QuantizerMatch
-from ..pairing.agreement import warn_if_few
-from ..pairing.model_pair import ModelPair, TraceCache
-from ..pairing.outputs import OutputMeter
-from ..pairing.positions import MaskFunction, counted, mask_of
-from ..pairing.probing import Probe, key_of
-from ..pairing.sqnr import SQNRMeter, energy
-from ..quantizers.find import constant_site
+from ..extract.extraction import source_of
+from ..ir.find_quantizer import constant_site
+from ..ir.interpreter import evaluate
+from ..ir.node import Node
+from ..ir.quantizers import QuantizerMatch
 from ..report import Report, Row
 from ..support.data import Transform, batches, labelled, size_of
+from ..support.files import PathLike
+from ..support.inputs import Data, Inputs, Model
 from ..support.memory import on_out_of_memory
 from ..support.models import was_calibrated
 from ..support.state import measuring
 from ..support.trees import map_tensors
-from ..support.types import Data, Inputs, Model
 from . import advice, causes, page
+from .agreement import warn_if_few
+from .model_pair import ModelPair, TraceCache
+from .outputs import OutputMeter
+from .positions import MaskFunction, counted, mask_of
+from .probing import Probe, key_of
+from .sqnr import SQNRMeter, energy
 
 _RUINED_SQNR, _MOST_RUINED = 6.0, 3
 """An error this large is no small change. So many of those quantizers are toggled too."""

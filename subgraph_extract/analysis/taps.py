@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..frontends import observe
-from ..graph.node import Depends
-from ..matching.program import Program
-from ..matching.selection import select
+from ..ir.node import Depends
+from ..ir.program import Program
+from ..ir.selection import select
 
 Tensors = Tensor | tuple[Tensor, ...]
 Tapped = dict[str, tuple[Tensors, Tensors]]

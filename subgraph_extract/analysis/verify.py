@@ -8,16 +8,16 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..errors import ExtractionError, check_choice
-from ..extraction import Graph, extract_layers, program_of, source_of
-from ..matching.program import Program
-from ..modules.build import BATCHNORM_MODES
-from ..modules.region import Region, cut_of
+from ..extract.build import BATCHNORM_MODES
+from ..extract.extraction import Graph, extract_layers, program_of, source_of
+from ..extract.region import Region, cut_of
+from ..ir.program import Program
 from ..report import Report, Row
+from ..support.inputs import Inputs, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
 from ..support.trees import tensors_in
-from ..support.types import Inputs, Model
 from .taps import Taps, Tensors
 
 

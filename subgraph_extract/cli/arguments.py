@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from ..deploy.runtimes import NAMES as RUNTIMES
+from ..deploy.runtimes import PROCESSORS
 from ..errors import ExtractionError, suggest
-from ..runtimes import NAMES as RUNTIMES
-from ..runtimes import PROCESSORS
 from .config import SECTIONS, read_config
 from .paths import check_paths, path
 

@@ -16,18 +16,18 @@ from ..analysis.capture import capture
 from ..analysis.compare import compare
 from ..analysis.sensitivity import sensitivity
 from ..analysis.verify import verify
-from ..calibration.calibrate import calibrate
 from ..errors import ExtractionError
-from ..extraction import extract_model, layer_report, program_of
-from ..matching.names import pick_layers
-from ..modules.block import Block
-from ..modules.build import build_block
+from ..extract.block import Block
+from ..extract.build import build_block
+from ..extract.checkpoints import write_checkpoint
+from ..extract.extraction import extract_model, layer_report, program_of
+from ..ir.names import pick_layers
+from ..optimize.allocate import allocate_bits
+from ..optimize.calibrate import calibrate
 from ..report import Report
-from ..saving.checkpoints import write_checkpoint
 from ..speed.profile import profile
 from ..support import ranks
 from ..support.inputs import Spec
-from ..tuning.allocate import allocate_bits
 from . import outputs
 from .job import Job
 from .quantize import explaining_missing_nvcc
@@ -108,7 +108,7 @@ def _sensitivity(job: Job) -> Report:
 
 
 def _export(job: Job) -> Report:
-    from ..proof.verify_onnx import verify_onnx
+    from ..deploy.verify_onnx import verify_onnx
 
     options, runtime = job.options, job.runtime()
     flags = {"int4": options.no_int4, "signed": options.unsigned}
@@ -125,7 +125,7 @@ def _export(job: Job) -> Report:
 
 
 def _retarget(job: Job) -> Report:
-    from ..tuning.retarget import retarget
+    from ..optimize.retarget import retarget
 
     if job.options.output.suffix in (".pt2", ".onnx"):
         raise ExtractionError("retarget writes a checkpoint. Name it like placed.safetensors.")

@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import runtimes
+from ..deploy import runtimes
 from ..errors import ExtractionError, GuardError, first_line
-from ..extraction import program_of
-from ..graph.cut import tests_batch
-from ..matching.selection import select
-from ..modules.region import Region
+from ..extract.checkpoints import Checkpoint, read_checkpoint, restore
+from ..extract.extraction import program_of
+from ..extract.nncf_models import compress
+from ..extract.region import Region
+from ..ir.cut import tests_batch
+from ..ir.selection import select
 from ..report import text_of
-from ..saving.checkpoints import Checkpoint, read_checkpoint, restore
-from ..saving.nncf_models import compress
 from ..support.data import inputs_for
 from ..support.inputs import Spec, sample
 from ..support.memory import raise_if_out_of_memory

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 from tqdm import tqdm
 
-from ..export.program import capture_program
-from ..extraction import program_of
-from ..files import replacing, write_whole
-from ..graph.node import Node
-from ..matching.selection import select
-from ..modules.block import Block
+from ..deploy.torch_export import capture_program
+from ..extract.block import Block
+from ..extract.extraction import program_of
+from ..ir.node import Node
+from ..ir.selection import select
 from ..report import Report, Row
+from ..support.files import replacing, write_whole
 from ..support.inputs import Spec
 from ..support.trees import tensors_in
 from .job import Job
@@ -68,7 +68,7 @@ def write_modules(
     folder.mkdir(parents=True, exist_ok=True)
     write: Any = write_program
     if options.format == "onnx":
-        from ..export.onnx_file import export_onnx as write
+        from ..deploy.onnx_file import export_onnx as write
     with contextlib.ExitStack() as stack:
         manifest = stack.enter_context(replacing(folder / MANIFEST))
         for name, item in tqdm(items.items(), "Writing", unit="file", disable=None):
@@ -95,7 +95,7 @@ def in_its_folder(path: Path) -> Path:
 
 def write_onnx(model: nn.Module, job: Job, **settings: Any) -> None:
     """With the model's own names for the inputs and outputs."""
-    from ..export.onnx_file import export_onnx
+    from ..deploy.onnx_file import export_onnx
 
     example, options = job.example, job.options
     whole = select(program_of(model, example), [""], [""])

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import ExtractionError, first_line
-from ..saving.nncf_models import wrappable
+from ..extract.nncf_models import wrappable
 from ..support.models import clone
 
 

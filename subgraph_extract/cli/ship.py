@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis import page
+from ..analysis.outputs import outputs_of
+from ..deploy.verify_onnx import verify_onnx
 from ..errors import ExtractionError
-from ..extraction import program_of
-from ..pairing.outputs import outputs_of
-from ..proof.verify_onnx import verify_onnx
+from ..extract.extraction import program_of
+from ..optimize.recover import recover
+from ..optimize.retarget import retarget
 from ..report import Report
-from ..tuning.recover import recover
-from ..tuning.retarget import retarget
 from . import outputs
 from .job import Job
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset, TensorDataset
 
 from ..errors import ExtractionError, quoted
-from ..saving.tensor_files import read_tensors
+from ..extract.tensor_files import read_tensors
 from .hugging_face import ImageProcessor, is_text_encoder
 from .images import MEAN, STD, normalised
 from .models import image_channels, preprocessing

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError, first_line
-from ..graph.graph_model import GraphModel
-from ..graph.node import Node, Tape
-from ..support.inputs import Arguments, as_arguments, portable_specs
+from ..ir.graph_model import GraphModel
+from ..ir.node import Node, Tape
+from ..support.inputs import Arguments, Inputs, as_arguments, portable_specs
 from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.models import device_of, is_a, unwrap
 from ..support.state import Undo, undoing
 from ..support.trees import map_tensors, named_tensors
-from ..support.types import Inputs
 from . import audit, eager, fx_graph, nncf2, nncf3, untraced
 from .isolation import Isolation
 from .padding import find_same_padding

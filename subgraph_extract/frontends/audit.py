@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import ops
-from ..graph.interpreter import Cursor, Interpreter, Values, run_node
-from ..graph.node import Depends, Node, Tape, ancestors
+from ..ir import ops
+from ..ir.interpreter import Cursor, Interpreter, Values, run_node
+from ..ir.node import Depends, Node, Tape, ancestors
 from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.state import keep_rng, under
 from ..support.tolerances import is_close

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import ops
-from ..graph.node import Call, Depends, Node, Tape
-from ..graph.primitives import after, guard
+from ..ir import ops
+from ..ir.node import Call, Depends, Node, Tape
+from ..ir.primitives import after, guard
 from ..support.models import NNCF_HOOKS
 from ..support.trees import leaves, map_leaves
 

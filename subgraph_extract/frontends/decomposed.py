@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from ..graph import ops
-from ..graph.node import Depends
+from ..ir import ops
+from ..ir.node import Depends
 from ..support.trees import map_leaves
 from .recorder import Recorder
 from .symbols import plain

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graph.node import Tape
+from ..ir.node import Tape
 from ..support.inputs import Arguments
 from ..support.models import device_of, unwrap
 from ..support.trees import map_tensors, named_tensors

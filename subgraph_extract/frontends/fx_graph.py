@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx
 
 from ..errors import ExtractionError
-from ..graph import ops
-from ..graph.node import Call, Depends, Node, Tape
+from ..ir import ops
+from ..ir.node import Call, Depends, Node, Tape
 from ..support.inputs import Arguments, Spec, sample
 from ..support.models import device_of, is_builtin, plain_path
 from ..support.trees import leaves, map_leaves

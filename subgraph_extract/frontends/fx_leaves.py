@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..graph.node import Node
+from ..ir.node import Node
 from ..support.inputs import Spec
 from ..support.models import clone, device_of, is_a, is_builtin
 from ..support.trees import map_leaves

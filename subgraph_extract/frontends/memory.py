@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.node import Node
+from ..ir.node import Node
 from .modes import version_of
 from .subclasses import is_wrapper
 

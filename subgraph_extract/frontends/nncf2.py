@@ -7,8 +7,8 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from ..graph import ops
-from ..graph.node import Node, Tape
+from ..ir import ops
+from ..ir.node import Node, Tape
 from ..support.inputs import Arguments, sample, specs_of
 from ..support.models import device_of
 from ..support.state import Undo

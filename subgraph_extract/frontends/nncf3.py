@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph import ops
-from ..graph.node import Call, Depends, Tape
+from ..ir import ops
+from ..ir.node import Call, Depends, Tape
 from ..support.inputs import Spec
 from ..support.models import NNCF_HOOKS, device_of, is_a, is_builtin, plain_path, wrappers_in
 from ..support.trees import leaves

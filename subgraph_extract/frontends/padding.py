@@ -7,10 +7,10 @@ import bisect
 import torch
 from torch import nn
 
-from ..graph import ops
-from ..graph.interpreter import evaluate
-from ..graph.node import Call, Depends, Node, Tape
-from ..graph.primitives import same_padding
+from ..ir import ops
+from ..ir.interpreter import evaluate
+from ..ir.node import Call, Depends, Node, Tape
+from ..ir.primitives import same_padding
 from ..support.memory import ignoring
 from ..support.models import device_of, modules_by_path
 from .eager import record

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import ops
-from ..graph.node import Depends, Node
+from ..ir import ops
+from ..ir.node import Depends, Node
 from ..support.trees import leaves
 from .builder import Builder
 from .symbols import Symbol, symbol

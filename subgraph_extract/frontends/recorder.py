@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..graph import ops
-from ..graph.node import Depends, Node, constants_of
+from ..ir import ops
+from ..ir.node import Depends, Node, constants_of
 from ..support.trees import leaves, map_leaves, named_tensors
 from . import modes, reads, rewrites, subclasses
 from .builder import Builder

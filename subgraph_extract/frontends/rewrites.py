@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from ..graph import fake_quant, ops
-from ..graph.node import Depends
+from ..ir import fake_quant, ops
+from ..ir.node import Depends
 
 Last = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 Helper = Callable[..., Any]

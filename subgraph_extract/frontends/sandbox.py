@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..graph.node import Call, Depends, Node, Tape
+from ..ir.node import Call, Depends, Node, Tape
 from ..support import state
 from ..support.models import is_builtin
 from ..support.trees import leaves, named_tensors

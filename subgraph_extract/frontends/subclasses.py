@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import fake_quant, ops
-from ..graph.interpreter import evaluate, run_node
-from ..graph.node import Depends, Node
+from ..ir import fake_quant, ops
+from ..ir.interpreter import evaluate, run_node
+from ..ir.node import Depends, Node
 from ..support.memory import raise_if_out_of_memory
 from ..support.tolerances import is_close
 from .builder import Builder

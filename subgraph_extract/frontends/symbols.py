@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from ..graph import ops
-from ..graph.node import Depends, Node
+from ..ir import ops
+from ..ir.node import Depends, Node
 from ..support.trees import is_record
 from .builder import Builder
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph.node import Depends, Node, Tape
+from ..ir.node import Depends, Node, Tape
 from ..support.tolerances import is_identical
 from ..support.trees import leaves
 

@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ..deploy.runtimes import NAMES as RUNTIME_NAMES
+from ..deploy.runtimes import named
 from ..errors import ExtractionError
-from ..extraction import program_of
-from ..graph.node import Depends
-from ..matching.selection import select
-from ..modules.block import Block
-from ..modules.region import Region
+from ..extract.block import Block
+from ..extract.extraction import program_of
+from ..extract.region import Region
+from ..ir.node import Depends
+from ..ir.selection import select
 from ..report import Report
-from ..runtimes import NAMES as RUNTIME_NAMES
-from ..runtimes import named
-from ..support.inputs import as_arguments
+from ..support.inputs import Inputs, as_arguments
 from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import as_module, clone, device_of, drop_engine, is_wrapped_by_nncf, set_eval
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import map_tensors, tensors_in
-from ..support.types import Inputs
 from .choose import ranked, try_each
 from .dispatch import OWN_CODE, Dispatcher, set_note
 from .engines import Engine, Recipe

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import first_line
-from ..modules.block import Block
+from ..extract.block import Block
 from ..support.memory import raise_if_out_of_memory
 from ..support.timing import race
 from ..support.tolerances import relative_error

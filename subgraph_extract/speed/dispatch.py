@@ -14,15 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import GuardError
+from ..extract.block import Block
+from ..extract.region import Region
 from ..frontends.modes import is_traced
-from ..modules.block import Block
-from ..modules.region import Region
 from ..released import Versioned, stamped
 from ..report import Report
-from ..support.inputs import as_arguments
+from ..support.inputs import Inputs, as_arguments
 from ..support.state import grad_mode, keep_rng, no_autocast, under
 from ..support.trees import keyed_leaves, map_tensors, tensors_in
-from ..support.types import Inputs
 from .choose import reason_for
 from .engines import Engine, Recipe
 from .reference import engine_inputs, reference_for

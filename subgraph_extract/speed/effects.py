@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..analysis.noise import with_noise
 from ..errors import ExtractionError
-from ..extraction import program_of
+from ..extract.extraction import program_of
 from ..frontends.subclasses import plain_parts
 from ..frontends.untraced import perturb
-from ..pairing.noise import with_noise
-from ..support.inputs import Arguments, as_arguments, form_of
+from ..support.inputs import Arguments, Inputs, as_arguments, form_of
 from ..support.memory import ignoring
 from ..support.models import clone
 from ..support.tolerances import is_identical
 from ..support.trees import keyed_leaves, map_tensors, named_tensors, tensors_in
-from ..support.types import Inputs
 from .watch import held_tensors
 
 _BEYOND_ANY_RANGE = 1000

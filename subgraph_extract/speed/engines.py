@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import runtimes
+from ..deploy import runtimes
 from ..errors import ExtractionError, GuardError
-from ..graph.node import Depends
-from ..modules.region import Region
+from ..extract.region import Region
+from ..ir.node import Depends
 from ..released import Versioned
 from . import fusion
 from .cuda_graph import CudaGraphs

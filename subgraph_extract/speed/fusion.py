@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..graph import fake_quant, ops
-from ..graph.cut import Cut
-from ..graph.interpreter import evaluate
-from ..graph.node import Depends, Node
-from ..graph.rewriter import Rewriter
-from ..modules.block import Block
-from ..modules.whole import computed_constants
-from ..quantizers.find import site_at
-from ..quantizers.grid import Grid
+from ..extract.block import Block
+from ..extract.whole import computed_constants
+from ..ir import fake_quant, ops
+from ..ir.cut import Cut
+from ..ir.find_quantizer import site_at
+from ..ir.grid import Grid
+from ..ir.interpreter import evaluate
+from ..ir.node import Depends, Node
+from ..ir.rewriter import Rewriter
 from ..support.inputs import Spec
 from ..support.memory import ignoring
 from . import integers

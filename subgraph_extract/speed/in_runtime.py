@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import runtimes
+from ..deploy import runtimes
+from ..deploy.subject import Subject
 from ..errors import GuardError
-from ..export.subject import Subject
-from ..modules.snap import Snap
+from ..extract.snap import Snap
 from ..support.trees import tensors_in
 
 
@@ -49,8 +49,8 @@ class InRuntime:
 
 def _export(subject: Subject, runtime: Any) -> tuple[Any, list[list[int | None]]]:
     """The file's folder, and the sizes that it fixes for each input."""
-    from ..export import onnx_file, qdq
-    from ..runtimes.common.processors import this_processor
+    from ..deploy import onnx_file, qdq
+    from ..deploy.processors import this_processor
 
     # Integer weights only pay where integer kernels can run.
     snaps = any(isinstance(part, Snap) for part in subject.module.modules())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..modules.block import Block
-from ..quantizers.grid import Grid
+from ..extract.block import Block
+from ..ir.grid import Grid
 
 NO_ACTIVATION: Any = "none", [], ""
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..graph import ops
-from ..modules.block import Block, folded
+from ..extract.block import Block, folded
+from ..ir import ops
 from .integers import NO_ACTIVATION, ByteGrid, IntegerLayer, geometry_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..modules.block import Block
+from ..extract.block import Block
 from ..support.timing import peak_bytes, race
 
 

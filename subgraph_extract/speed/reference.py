@@ -8,25 +8,24 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..analysis.noise import gain_that_fills, noise_like, reach_of, with_noise
+from ..analysis.replay import Replay
+from ..analysis.spread import Allowance
+from ..deploy.subject import Subject, subject_of
 from ..errors import ExtractionError, GuardError
-from ..export.subject import Subject, subject_of
-from ..matching.program import Program
-from ..modules.block import Block
-from ..modules.region import Region, bound_inputs
-from ..modules.snap import OnItsGrid
-from ..modules.whole import program_of_region
-from ..pairing.noise import gain_that_fills, noise_like, reach_of, with_noise
-from ..pairing.replay import Replay
-from ..pairing.spread import Allowance
-from ..quantizers.grid import SAFE_PEAK, peak_integer
+from ..extract.block import Block
+from ..extract.region import Region, bound_inputs
+from ..extract.snap import OnItsGrid
+from ..extract.whole import program_of_region
+from ..ir.grid import SAFE_PEAK, peak_integer
+from ..ir.program import Program
 from ..support.devices import may_saturate
-from ..support.inputs import Arguments, as_arguments
+from ..support.inputs import Arguments, Inputs, as_arguments
 from ..support.memory import ignoring
 from ..support.models import clone
 from ..support.state import measuring
 from ..support.tolerances import relative_error, tolerance
 from ..support.trees import map_tensors, tensors_in
-from ..support.types import Inputs
 from .effects import find_effects
 from .standalone import Standalone
 

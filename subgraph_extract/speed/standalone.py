@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..extract.region import Region
 from ..frontends.sandbox import positional_names
-from ..modules.region import Region
 from ..released import Versioned
 from ..support.data import ordered_inputs
 from ..support.inputs import as_arguments

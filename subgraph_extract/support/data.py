@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..errors import ExtractionError
-from .inputs import as_arguments
+from .inputs import Data, Inputs, as_arguments
 from .models import device_of, unwrap
 from .trees import map_tensors, tensors_in
-from .types import Data, Inputs
 
 Transform = Callable[[Any], Any] | None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -68,3 +68,11 @@ def portable_specs(arguments: Arguments | None) -> Arguments | None:
 def form_of(inputs: Any) -> str:
     """All about a batch but its tensors' values."""
     return repr([(keys, specs_of(x)) for keys, x in keyed_leaves(inputs)])
+
+
+Model: TypeAlias = Any
+"""An `nn.Module`, an `ExportedProgram` or a `Graph`."""
+Inputs: TypeAlias = Any
+"""One call's: a tensor, a tuple of positional arguments or a dict of keyword arguments."""
+Data: TypeAlias = Any
+"""An iterable of batches, or an `nncf.Dataset`."""

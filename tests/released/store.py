@@ -15,7 +15,7 @@ from torch import nn
 import subgraph_extract as se
 from subgraph_extract.cli import main
 from subgraph_extract.cli.quantize import quantize
-from subgraph_extract.saving.nncf_models import compress
+from subgraph_extract.extract.nncf_models import compress
 
 from ..cases import BatchNormSiLU, DynamicSamePad
 from ..helpers import Small, pt2e, randomised

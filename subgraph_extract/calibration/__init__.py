@@ -1,1 +1,0 @@
-"""Post-training calibration: the pipeline, the Hessian, and a file for each step."""

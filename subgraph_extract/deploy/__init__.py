@@ -1,0 +1,1 @@
+"""Writes ONNX files for a runtime, and proves them."""

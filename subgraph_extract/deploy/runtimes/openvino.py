@@ -1,0 +1,199 @@
+"""OpenVINO on the CPU.
+
+Its low-precision transformations run a layer in integers if its input and its weight are both
+quantized. The layer may give floats, and takes its activation and the next quantizer with it.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from .. import known_bugs, onnx_fusing, onnx_rewrites, processors
+from .. import openvino_workarounds as workarounds
+from ..onnx_patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
+from ..runtime import Fusion, KnownBug, Runtime
+from ..session import Session
+
+_LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
+
+
+class OpenVINO(Session):
+    package, fixes_shapes = "openvino", True
+
+    def load(self) -> list[tuple[str, Any]]:
+        core, settings = _core(), {**self.settings, "PERF_COUNT": self.profiled}
+        model = core.read_model(self.path)
+        if self.full_precision:
+            settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        if self.threads is not None:
+            settings |= {"INFERENCE_NUM_THREADS": self.threads, "ENABLE_CPU_PINNING": False}
+        if self.shapes:
+            model.reshape({number: list(shape) for number, shape in enumerate(self.shapes)})
+        self._compiled = core.compile_model(model, "CPU", settings)
+        self._requests = threading.local()
+        return [(x.any_name, x.element_type.to_dtype()) for x in self._compiled.inputs]
+
+    def infer(self, feed: dict[str, np.ndarray]) -> Sequence[np.ndarray]:
+        if not hasattr(self._requests, "own"):  # A request serves one thread at a time.
+            self._requests.own = self._compiled.create_infer_request()
+        self._requests.own.infer(feed, share_inputs=True, share_outputs=True)
+        return [tensor.data.copy() for tensor in self._requests.own.output_tensors]
+
+    def integer_layers(self, layers: Collection[ir.Node]) -> set[ir.Node]:
+        """A fused node lists the names of its parts, or of the outputs that they give."""
+        names = set()
+        for facts in (node.get_rt_info() for node in self._compiled.get_runtime_model().get_ops()):
+            is_integer = facts["runtimePrecision"].astype(str) in ("u8", "i8")
+            if is_integer and facts["layerType"].astype(str) in _LAYERS:
+                parts = facts["originalLayersNames"].astype(str).split(",")
+                names |= {name for part in parts for name in (part, part.partition("/Without")[0])}
+        return {x for x in layers if names & {x.name, x.outputs[0].name} - {"", None}}
+
+    def costs(self) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for entry in self._requests.own.profiling_info:
+            totals[entry.node_type] += entry.real_time.total_seconds()
+        return dict(totals)
+
+
+@functools.cache
+def _core() -> Any:
+    """One for the process, because each swaps the stack that signal handlers run on.
+
+    Two that are freed out of order leave that stack unmapped, and Ctrl-C then crashes Python.
+    """
+    return OpenVINO.imported().Core()
+
+
+def why_float(layer: ir.Node) -> str:
+    if reason := why_not_bytes(layer):
+        return reason
+    if workarounds.has_unsigned_transposed_weight(layer):
+        return "its weight is unsigned, which OpenVINO's transposed convolution gets wrong"
+    if dequantizer_of(layer.inputs[0], KEEP_GRID):
+        return ""
+    if op_of(layer.inputs[0]) != "DequantizeLinear":
+        return "its input is not quantized"
+    is_grouped = layer.attributes.get_int("group", 1) > 1
+    return "" if is_grouped else "its input has a scale for each channel"
+
+
+RUNTIME = Runtime(
+    "openvino",
+    OpenVINO,
+    signed=False,
+    passes=(
+        onnx_rewrites.pad_pools_apart,
+        onnx_rewrites.wrap_by_slices,
+        onnx_rewrites.gather_integers,
+        onnx_rewrites.spread_transposed_scales,
+        workarounds.hide_unsigned_transposed,
+        workarounds.hide_padded_averages,
+        workarounds.hide_unrounded_averages,
+        workarounds.hide_narrow_averages,
+        workarounds.hide_pads,
+        workarounds.hide_reductions,
+        workarounds.hide_wide_quantizers,
+        workarounds.hide_signed_moves,
+        workarounds.hide_pointwise_transposes,
+        onnx_fusing.repeat_quantizers,
+        onnx_fusing.give_biases,
+        onnx_fusing.part_convolution_biases,
+    ),
+    why_float=why_float,
+    fusion=Fusion(
+        keeps=frozenset(
+            {
+                "add",
+                "mul",
+                "pool",
+                "interpolate",
+                "matmul",
+                "bmm",
+                "scaled_dot_product_attention",
+                "mean",
+                "sum",
+            }
+        ),
+        channel_scales=True,
+    ),
+    known_bugs=(
+        KnownBug(
+            "signed activations that are concatenated, pooled or moved before a convolution, "
+            f"which OpenVINO rounds to whole numbers: {known_bugs.OUR_FILES}",
+            workarounds.hide_signed_moves,
+        ),
+        KnownBug(
+            "a transpose beside a 1x1 convolution with integer weights, which OpenVINO takes for "
+            f"a change to channels last: {known_bugs.OUR_FILES}",
+            workarounds.hide_pointwise_transposes,
+        ),
+        KnownBug(
+            f"16-bit quantizers, whose clipping OpenVINO drops: {known_bugs.OUR_FILES}",
+            workarounds.hide_wide_quantizers,
+        ),
+        KnownBug(
+            "a transposed convolution whose weight has one scale, where OpenVINO scales the bias "
+            f"wrongly: {known_bugs.OUR_FILES}",
+            onnx_rewrites.spread_transposed_scales,
+        ),
+        KnownBug(
+            "a transposed convolution with unsigned weights, whose zero point OpenVINO ignores: "
+            f"{known_bugs.OUR_FILES}",
+            workarounds.hide_unsigned_transposed,
+        ),
+        KnownBug(
+            "a padded average of integers, which OpenVINO pads without regard to their zero "
+            f"point: {known_bugs.OUR_FILES}",
+            workarounds.hide_padded_averages,
+        ),
+        KnownBug(
+            "an average pool with no quantizer between it and a layer, whose result OpenVINO "
+            f"rounds all the same: {known_bugs.OUR_FILES}",
+            workarounds.hide_unrounded_averages,
+        ),
+        KnownBug(
+            "a gain or a quantizer after a reduction, which OpenVINO fuses wrongly: "
+            f"{known_bugs.OUR_FILES}",
+            workarounds.hide_reductions,
+        ),
+        KnownBug(
+            "a convolution without a bias that several nodes read, which OpenVINO scales wrongly: "
+            f"{known_bugs.OUR_FILES}",
+            onnx_fusing.give_biases,
+        ),
+        KnownBug(
+            f"integers that are padded with another integer than 0: {known_bugs.OUR_FILES}",
+            workarounds.hide_pads,
+        ),
+        KnownBug(
+            f"an average of a few channels, which OpenVINO mixes up with AVX2: {known_bugs.OUR_FILES}",
+            workarounds.hide_narrow_averages,
+        ),
+        KnownBug(
+            "a dynamic size that is also a convolution's, whose bias OpenVINO then loses: "
+            f"{known_bugs.OUR_FILES}",
+            onnx_fusing.part_convolution_biases,
+        ),
+        known_bugs.CEIL_MODE,
+        KnownBug(
+            "signed activations, for which OpenVINO's kernels lose bits or overflow. Export with "
+            "signed=False, or --unsigned",
+            onnx_rewrites.unsign,
+        ),
+        known_bugs.SATURATION,
+        KnownBug(
+            "saturation: the product of two 8-bit activations, as in attention, overflows on a "
+            f"processor without VNNI. {known_bugs.FOR_ANY_PROCESSOR}",
+            workarounds.hide_products,
+        ),
+    ),
+    without_vnni=(processors.unsign_weights, workarounds.hide_products),
+)

@@ -1,0 +1,141 @@
+"""Makes a file fail in the runtime on a size for which the model's code takes another branch.
+
+ONNX has no assertion. So a `Reshape` that is named after the condition gets a shape that fits only
+while it holds, and what it gives, a zero, is added to an output.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ..extract.block import Block
+from ..extract.extraction import program_without_branches
+from ..extract.region import Region
+from ..ir.node import Node
+from ..ir.rewriter import Rewriter
+from .onnx_editing import add_initializer
+from .subject import Subject
+
+_DOMAIN = "subgraph_extract"
+_COMPARISONS: dict[Any, tuple[str, str]] = {
+    operator.lt: ("<", ">="),
+    operator.le: ("<=", ">"),
+    operator.gt: (">", "<="),
+    operator.ge: (">=", "<"),
+    operator.eq: ("==", "!="),
+    operator.ne: ("!=", "=="),
+}
+"""The sign of each, and of its opposite."""
+_ARITHMETIC: dict[Any, str] = {
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
+    operator.floordiv: "//",
+    operator.mod: "%",
+}
+
+
+def check_sizes(rewriter: Rewriter, guards: Sequence[Node]) -> None:
+    """Passes the first output through a check for each guard, which `wire` then makes real."""
+    conditions, operands = [], []
+    for guard in guards:
+        test, expected, _ = guard.args
+        if is_comparison := _is_comparison(test):
+            compare, pair = test.op, test.args
+        else:
+            compare, pair = operator.eq, (test, expected)
+        holds = expected if is_comparison else True
+        text = f" {_COMPARISONS[compare][not holds]} ".join(map(_text, pair))
+        conditions.append((compare, holds, f"{guard.call or 'The model'} needs {text}"))
+        operands += [rewriter[x] if isinstance(x, Node) else x for x in pair]
+    old = rewriter.cut.outputs[0]
+    args = rewriter[old], conditions, *operands
+    inputs = tuple(x for x in args if isinstance(x, Node))
+    call: Any = {"kind": "call", "op": _checked, "kwargs": {}, "writes": (), "value": None}
+    rewriter.new[old] = rewriter.add(
+        rewriter[old], args=args, inputs=inputs, names_device=False, gradient="", **call
+    )
+
+
+def fixes_a_size(guard: Node) -> bool:
+    """Such a guard is also left for the exporter, which then knows the size."""
+    test, expected, _ = guard.args
+    if not _is_comparison(test):
+        return True
+    kinds = {x.kind if isinstance(x, Node) else "number" for x in test.args}
+    is_equality = _COMPARISONS[test.op][not expected] == "=="
+    return is_equality and kinds in ({"size", "number"}, {"len", "number"})
+
+
+def unchecked_guards(subject: Subject) -> list[Node]:
+    """Those of the user's code around blocks and regions, which is exported as it is written."""
+    module = subject.module
+    if subject.cut is not None or isinstance(module, Block):
+        return []
+    parts = tuple(f"{name}." for name, x in module.named_modules() if isinstance(x, Block | Region))
+    guards = program_without_branches(module, subject.inputs).tape.guards
+    return [x for x in guards if not (f"{x.call}.".startswith(parts) or fixes_a_size(x))]
+
+
+def _is_comparison(test: Node) -> bool:
+    return test.kind == "arithmetic" and test.op in _COMPARISONS
+
+
+def _checked(y: Tensor, conditions: list[Any], *operands: Any) -> Tensor:
+    seen = set()
+    for (compare, holds, text), a, b in zip(conditions, operands[::2], operands[1::2], strict=True):
+        if not any(isinstance(x, torch.SymInt | torch.SymFloat) for x in (a, b)):
+            continue
+        if str(a) != str(b) and (key := (compare, holds, str(a), str(b))) not in seen:
+            seen.add(key)
+            is_whole = all(isinstance(x, int | torch.SymInt) for x in (a, b))
+            kind = torch.int64 if is_whole else torch.float32
+            answer = compare(*(torch.scalar_tensor(x, dtype=kind) for x in (a, b)))
+            y = torch.onnx.ops.symbolic(
+                f"{_DOMAIN}::Check",
+                (y, answer.logical_not() if holds else answer),
+                {"condition": text},
+                dtype=y.dtype,
+                shape=y.shape,
+                version=1,
+            )
+    return y
+
+
+def wire(graph: ir.Graph) -> None:
+    graph.opset_imports.pop(_DOMAIN, None)
+    for number, check in enumerate([node for node in graph if node.domain == _DOMAIN]):
+        y: Any = check.outputs[0]
+        # OpenVINO would take a single unknown size to be whatever fits.
+        one = add_initializer(graph, f"check{number}.ones", np.ones(2), ir.DataType.INT64)
+        zero = add_initializer(graph, f"check{number}.zero", np.zeros(1), ir.DataType.FLOAT)
+        name = check.attributes.get_string("condition")
+        steps = [ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})]
+        steps.append(ir.node("Add", [*steps[-1].outputs, one]))
+        steps.append(ir.node("Reshape", [zero, *steps[-1].outputs], name=name))
+        steps.append(ir.node("ReduceSum", steps[-1].outputs, {"keepdims": 0}))
+        steps.append(ir.node("Cast", steps[-1].outputs, {"to": y.dtype}))
+        join = "Or" if y.dtype == ir.DataType.BOOL else "Add"
+        steps.append(ir.node(join, [check.inputs[0], *steps[-1].outputs]))
+        graph.insert_before(check, steps)
+        result = steps[-1].outputs[0]
+        result.name, result.dtype, result.shape = y.name, y.dtype, y.shape
+        y.replace_all_uses_with(result, replace_graph_outputs=True)
+        graph.remove(check, safe=True)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, Node):
+        return str(value)
+    if value.op in _ARITHMETIC and len(value.args) == 2:
+        return f"({f' {_ARITHMETIC[value.op]} '.join(map(_text, value.args))})"
+    if value.kind == "size":
+        return f"size({', '.join(map(str, value.args[1:]))})"
+    return value.name

@@ -1,1 +1,0 @@
-"""Puts edited layers and grids back into their model."""

@@ -1,1 +1,0 @@
-"""Writes modules and models in standard formats."""

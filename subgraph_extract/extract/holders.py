@@ -1,0 +1,123 @@
+"""Switches a quantizer off, or replaces it, in the module or the FX node that holds it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..errors import ExtractionError
+from ..ir import fake_quant, ops
+from ..ir.graph_model import GraphModel
+from ..ir.grid import Grid
+from ..ir.node import Call, Tape
+from ..ir.quantizer_call import QuantizerCall
+from ..ir.quantizers import QuantizerMatch
+from ..support.models import is_a, unwrap
+from .model_editor import Store
+
+
+class FakeQuantizer(nn.Module):
+    """Takes the place of a module that cannot hold a grid, and keeps its quantizer's name."""
+
+    def __init__(self, name: str, grid: Grid) -> None:
+        super().__init__()
+        self.given: Any = {"axis": grid.axis, "group_size": grid.group_size, "name": name}
+        self.register_buffer("scale", grid.scale.float().clone())
+        self.register_buffer("zero_point", grid.zero_point.int().clone())
+        self.register_buffer("limits", grid.zero_point.new_tensor([grid.qmin, grid.qmax]).long())
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return fake_quant.placed_quantize(x, **self._buffers, **self.given)  # type: ignore[arg-type]
+
+
+def replace(store: Store, match: QuantizerMatch, grid: Grid | None, swaps_modules: bool) -> None:
+    """At each of its sites. Unless it `swaps_modules`, the `state_dict` keeps its keys."""
+    for site in dict.fromkeys(match.sites):
+        if site.source is None:
+            raise _not_held(match, "only its integers are stored")
+        if grid is None and (
+            _turn_off(store, match.tape, site) or _bypass(store, match.tape, site)
+        ):
+            continue
+        module = _module_of(store, match.tape, site)
+        if module is None or not swaps_modules:
+            raise _not_held(match, "no module of its own holds it")
+        _swap(
+            store, module, nn.Identity().eval() if grid is None else FakeQuantizer(match.name, grid)
+        )
+
+
+def _turn_off(store: Store, tape: Tape, site: QuantizerCall) -> bool:
+    """By a switch that the toolkit saves with the model."""
+    model, module = unwrap(store.model), store.modules.get(tape.calls[site.node.call].path)
+    if isinstance(model, GraphModel) and site.node.kind == "placed_quantize":
+        store.undo.append(model.set_argument(site.node, "name", None))
+        return True
+    for kind, name in (("BaseQuantizer", "enabled"), ("FakeQuantizeBase", "fake_quant_enabled")):
+        if is_a(module, kind):
+            switch = getattr(module, name)
+            store.undo.append(functools.partial(switch.copy_, switch.clone()))
+            switch.zero_()
+            return True
+    return False
+
+
+def _bypass(store: Store, tape: Tape, site: QuantizerCall) -> bool:
+    """Its nodes stay in the graph, unread, so that those after them keep their numbers."""
+    module = store.graph()
+    spans = {node: tape.aliases.get(node.name) for node in module.graph.nodes} if module else {}
+    found = [
+        node
+        for node, span in spans.items()
+        if isinstance(span, Call) and site.node in span and node.op == "call_function"
+        if "quantize" in ops.raw_name(node.target) or "fake_quant" in ops.raw_name(node.target)
+    ]
+    for node in found:
+        source: Any = node.args[0]
+        if ops.raw_name(node.target).startswith("dequantize"):
+            source = source.args[0]
+        copy = _copy_after(store, node, source)
+        for user in list(node.users):
+            store.undo.append(functools.partial(user.replace_input_with, copy, node))
+            user.replace_input_with(node, copy)
+    return bool(found)
+
+
+def _copy_after(store: Store, node: fx.Node, source: fx.Node) -> fx.Node:
+    """A reader may overwrite what it gets."""
+    store.edit_graph()
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(torch.ops.aten.clone.default, (source,))
+    copy.meta = dict(node.meta)
+    store.undo.append(functools.partial(node.graph.erase_node, copy))
+    return copy
+
+
+def _module_of(store: Store, tape: Tape, site: QuantizerCall) -> nn.Module | None:
+    """The module whose whole work this site is."""
+    call = tape.calls[site.node.call]
+    inside = [x for x in tape.nodes[call.start : call.stop] if x.depends == site.node.depends]
+    is_whole = site.source not in call and (not site.node.depends or inside[-1] is site.node)  # type: ignore[operator]
+    module = store.modules.get(call.path) if call.path and is_whole else None
+    is_graph = isinstance(unwrap(store.model), GraphModel)
+    return (
+        None if is_graph or module is None or any(x.kind in ops.LAYERS for x in inside) else module
+    )
+
+
+def _swap(store: Store, old: nn.Module, new: nn.Module) -> None:
+    for parent in store.modules.values():
+        for name in [name for name, child in parent._modules.items() if child is old]:
+            store.undo.append(functools.partial(parent._modules.__setitem__, name, old))
+            parent._modules[name] = new
+
+
+def _not_held(match: QuantizerMatch, reason: str) -> ExtractionError:
+    return ExtractionError(
+        f"{match.name!r} cannot be changed so in the model itself: {reason}. "
+        f"place(model, example_inputs, {{{match.name!r}: ...}}) returns a model in which it is."
+    )

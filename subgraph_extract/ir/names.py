@@ -1,0 +1,86 @@
+"""Resolves what a user calls a place in the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from collections.abc import Collection, Mapping
+
+from ..errors import ExtractionError, suggest
+from ..support.models import plain_path
+from .layers import Match
+from .node import Call, Depends, Node, Tape
+
+
+class Names:
+    """Module paths, layer names, and the names that FX and NNCF give to nodes."""
+
+    def __init__(self, tape: Tape, matches: Mapping[str, Match]) -> None:
+        self.tape = tape
+        self.known: dict[str, Node | Call] = {
+            **{node.name: node for node in tape.nodes if node.depends is Depends.DATA},
+            **{name: _span(name, match) for name, match in matches.items()},
+            **tape.aliases,
+            **tape.calls,
+        }
+
+    def resolve(self, name: str) -> Call:
+        """The span of nodes that a name stands for, with what enters and leaves it."""
+        first_call = name.removesuffix("@0")
+        spellings = [name, first_call, plain_path(first_call) or name]
+        found = next((self.known[key] for key in spellings if key in self.known), None)
+        if found is None:
+            raise ExtractionError(self._unknown(name))
+        if isinstance(found, Node):
+            inputs = [source for source in found.inputs if source.depends is Depends.DATA]
+            outputs = [found] if found.shape or found.kind == "input" else self._results(found)
+            stop = outputs[-1].index + 1
+            return Call(name, "", None, False, found.index, stop, inputs or [found], outputs)
+        inputs, outputs = self.tape.boundary(found)
+        rival = self.tape.aliases.get(name, found)
+        if (
+            isinstance(rival, Call)
+            and rival is not found
+            and rival.start not in range(found.start, found.stop)
+        ):
+            raise ExtractionError(
+                f"{name!r} is ambiguous: it is a module's path and also the name of a node outside "
+                f"that module. Say {name + '@0'!r} for the module, or "
+                f"{self.tape.nodes[rival.start].name!r} for the node."
+            )
+        return dataclasses.replace(found, name=name, inputs=inputs, outputs=outputs)
+
+    def _results(self, node: Node) -> list[Node]:
+        """The tensors of a call that returns several."""
+        users = self.tape.users[node.index]
+        return [user for user in users if "/result/" in user.name] or [node]
+
+    def _unknown(self, name: str) -> str:
+        inside = [known for known in self.tape.calls if known.startswith(f"{name}.")]
+        ending = [known for known in self.known if known.endswith(f".{name}")]
+        if inside:
+            return f"{name!r} is never called itself. Name a module in it: {suggest(name, inside)}"
+        if len(ending) > 1:
+            return f"{name!r} is ambiguous. Give the whole path: {suggest(name, ending)}"
+        near = suggest(name, ending or filter(None, self.known))
+        return f"No module call or node is named {name!r}. {near} trace(...) lists the layers."
+
+
+def _span(name: str, match: Match) -> Call:
+    start = match.first.index
+    return Call(name, "", None, False, start, match.node.index + 1, [match.input], [match.node])
+
+
+def pick_layers(
+    names: Collection[str], patterns: list[str], skipped: Mapping[str, str] | None = None
+) -> set[str]:
+    """A pattern is a layer's name, a glob, or the path of a module, for the layers inside it."""
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        found = found or [name for name in names if name.startswith(f"{pattern}.")]
+        if not found:
+            hint = (skipped or {}).get(pattern) or suggest(pattern, names)
+            raise ExtractionError(f"No layer matches {pattern!r}. {hint}")
+        chosen.update(found)
+    return chosen

@@ -1,1 +1,0 @@
-"""Finds layers and regions on a tape."""

@@ -1,1 +1,0 @@
-"""The standalone modules that users get."""

@@ -1,0 +1,1 @@
+"""The steps: each takes a workspace and a placement to a better placement."""

@@ -1,1 +1,0 @@
-"""Adds, moves and removes quantizers. A placement is data, and one function applies it."""

@@ -1,1 +1,0 @@
-"""Proves an ONNX file against its source: as it is written, and as a runtime runs it."""

@@ -1,1 +1,0 @@
-"""Grids, and how each toolkit computes and stores a quantizer."""

@@ -1,1 +1,0 @@
-"""What the runtimes share: their interface, and questions and passes for an ONNX graph."""

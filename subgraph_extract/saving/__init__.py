@@ -1,1 +1,0 @@
-"""Checkpoints: reading them as people save them, and `save` and `load`."""

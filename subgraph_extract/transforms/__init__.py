@@ -1,1 +1,0 @@
-"""Calls that return a changed copy of a whole model."""

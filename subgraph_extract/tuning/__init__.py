@@ -1,1 +1,0 @@
-"""Searches for a better placement: for a runtime, for an accuracy, or for a size."""
