@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import subgraph_extract as se
 from examples.models import encoder_decoder
 from subgraph_extract.cli.quantize import quantize
-from subgraph_extract.optimize.layer_steps import STEPS
+from subgraph_extract.optimize import STEPS
 
 from . import common, models, recipes
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.cli.text import token_runs
-from subgraph_extract.optimize.layer_steps import STEPS
+from subgraph_extract.optimize import STEPS
 
 from . import common, recipes
 

@@ -26,7 +26,7 @@ MOVED = {
     "parity": "analysis.verify",
     "quantizers.grid": "ir.grid",
     "speed.kernels": "speed.released",
-    # STANDALONE
+    "speed.standalone": "speed.released",
     "transforms.sync": "extract.sync",
     **{f"graph.{x}": f"ir.{x}" for x in ("cut", "fake_quant", "graph_model", "grid")},
     **{f"graph.{x}": f"ir.{x}" for x in ("interpreter", "node", "primitives")},

@@ -18,23 +18,14 @@ PACKAGE = Path(se.__file__).parent
 ORDER = [
     ["errors"],
     ["released"],
-    ["files", "report"],
     ["support"],
-    ["graph"],
-    ["quantizers"],
+    ["report"],
+    ["ir"],
     ["frontends"],
-    ["matching"],
-    ["modules"],
-    ["size_tests"],
-    ["extraction"],
-    ["editing"],
-    ["pairing", "placement"],
-    ["saving"],
-    ["analysis", "calibration"],
-    ["runtimes"],
-    ["export", "transforms"],
-    ["proof", "speed"],
-    ["tuning"],
+    ["extract"],
+    ["analysis"],
+    ["deploy"],
+    ["optimize", "speed"],
     ["nncf", "cli"],
     ["__init__", "__main__"],
 ]
@@ -50,12 +41,14 @@ def sources():
 
 def test_imports_only_go_upwards():
     for parts, nodes in sources():
-        if parts == ("released",):  # Old states become today's classes, whatever their place.
-            continue
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and node.level >= len(parts):
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
                     assert LEVELS[name.partition(".")[0]] < LEVELS[parts[0]], (parts, name)
+
+
+def test_there_are_at_most_ten_folders():
+    assert len({path.parent for path in PACKAGE.rglob("*.py")} - {PACKAGE}) <= 10
 
 
 def test_no_part_uses_the_private_names_of_another():

@@ -8,8 +8,7 @@ from torch import nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
-from subgraph_extract.optimize import hessian
-from subgraph_extract.optimize.layer_steps import STEPS
+from subgraph_extract.optimize import STEPS, hessian
 from subgraph_extract.optimize.objective import Objective
 
 from .helpers import (

@@ -15,7 +15,7 @@ from subgraph_extract.analysis.replay import Replay
 from subgraph_extract.cli import main
 from subgraph_extract.cli.models import known_inputs
 from subgraph_extract.extract.extraction import program_of
-from subgraph_extract.optimize.layer_steps import STEPS
+from subgraph_extract.optimize import STEPS
 
 from .helpers import (
     Net,

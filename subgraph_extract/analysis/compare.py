@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 
 from ..extract.block import folded
-from ..extract.extraction import source_of
 from ..ir.interpreter import Cursor
 from ..report import Report, Row
-from ..support.data import Transform, batches, labelled
+from ..support.data import Transform
 from ..support.files import PathLike
 from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import page
-from .agreement import warn_if_few
 from .layer_pair import LayerPair
-from .model_pair import ModelPair, TraceCache
-from .outputs import OutputMeter
-from .positions import MaskFunction, mask_of
+from .model_pair import ModelPair
+from .outputs import OutputMeter, warn_if_few
+from .positions import MaskFunction
 from .sqnr import SQNRMeter
+from .workspace import Workspace
 
 
 class Comparison(Report):
@@ -49,22 +48,17 @@ def compare(
     square, over channels, of the accumulated error's mean. `mask` gives the positions of a batch
     that count; by default, its `attention_mask`.
     """
-    reference, quantized = source_of(float_model), source_of(quantized_model)
-    traces, outputs = TraceCache(reference, quantized), OutputMeter()
-    meters: dict[str, _LayerMeter] = {}
-    for label, batch in labelled(batches(reference, data, transform)):
-        models, counting = traces(batch), mask_of(batch, mask)
-        models.measure(batch, label, outputs, counting)
-        cursors = models.start(batch)
+    workspace, outputs = Workspace(float_model, quantized_model, mask), list[OutputMeter]()
+    run, meters = workspace.calling(quantized_model), dict[str, _LayerMeter]()
+    for batch in workspace.stream(data, transform):
+        outputs.append(workspace.score(run, [batch]))
+        cursors = (models := workspace.route(batch)).start(batch.load())
         for name, pair in models.pairs.items():
             if name not in meters:
                 meters[name] = _LayerMeter(pair)
-            meters[name].add(models, pair, cursors, counting)
-    rows = [
-        {"name": name, "depth": depth, **meter.row()}
-        for depth, (name, meter) in enumerate(meters.items())
-    ]
-    warn_if_few(summary := outputs.summary(), "data")
+            meters[name].add(models, pair, cursors, batch.mask)
+    rows = [{"name": k, "depth": n, **x.row()} for n, (k, x) in enumerate(meters.items())]
+    warn_if_few(summary := OutputMeter(outputs).summary(), "data")
     return Comparison(rows, models.skipped, **summary)
 
 

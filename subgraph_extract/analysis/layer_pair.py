@@ -12,6 +12,7 @@ from torch import Tensor
 from ..extract.affine import Affine
 from ..extract.block import Block, foldable_steps, folded
 from ..extract.build import build_block
+from ..extract.history import Rescaling
 from ..ir import ops
 from ..ir.channel_affine import ChannelAffine
 from ..ir.layers import Match
@@ -20,7 +21,6 @@ from ..support.devices import at_least_float32, widened
 from ..support.tolerances import relative_error, tolerance
 from . import wiring
 from .positions import counted
-from .rescaling import Rescaling
 
 _NEAR = 8
 """A quantizer between a layer and its batch norm is at most so many calls."""

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from scipy import stats
 from torch import Tensor
 
 from ..errors import ExtractionError
 from ..ir import chain, ops
 from ..ir.cut import port_names
 from ..ir.node import Depends, Node, Tape
-from .agreement import counted_agreement
 from .parts import parts_of
 from .positions import counted
 from .sqnr import SQNRMeter
@@ -198,3 +199,26 @@ def check_finite(x: Tensor, batch: str, place: str) -> None:
             f"Sample {int(bad.nonzero()[0, 0])} of {batch} gives NaN or infinity {place}: it may "
             f"overflow {str(x.dtype).removeprefix('torch.')}. Remove it, or check the data's scale."
         )
+
+
+ENOUGH = 100
+
+
+def counted_agreement(agreeing: int, count: int) -> dict[str, Any]:
+    """With Wilson's 95% interval."""
+    low, high = stats.binomtest(agreeing, count).proportion_ci(method="wilson")
+    return {
+        "agreement": agreeing / count,
+        "agreement_count": count,
+        "agreement_interval": [float(low), float(high)],
+    }
+
+
+def warn_if_few(summary: dict[str, Any], remedy: str, suffix: str = "") -> None:
+    if (count := summary.get(f"agreement_count{suffix}", ENOUGH)) < ENOUGH:
+        low, high = summary[f"agreement_interval{suffix}"]
+        summary["warning"] = (
+            f"Too few samples: the agreement is from {count}, so on new data it may be anything "
+            f"from {low:.0%} to {high:.0%}. Pass {ENOUGH} or more as {remedy}."
+        )
+        warnings.warn(summary["warning"], stacklevel=2)

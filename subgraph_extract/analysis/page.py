@@ -9,11 +9,12 @@ from typing import Any
 
 from ..report import Report, Row, shown_columns, text_of
 from ..support.files import PathLike, replacing
-from .advice import LEAST_GAIN
 from .chart import Series, along_depth
 
 _GREY, _BLUE, _ORANGE = "#767676", "#0072b2", "#d55e00"
 _SHOWN = 5
+LEAST_GAIN = 0.1
+"""In decibels. Less is chance."""
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #222 }
 body { max-width: 1000px; margin: 2em auto; padding: 0 1em }

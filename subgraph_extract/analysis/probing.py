@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -38,19 +38,21 @@ class Probe:
     A change is an activation's quantizer, under its name, or other constants for some calls.
     """
 
-    def __init__(self, models: ModelPair) -> None:
+    def __init__(self, models: ModelPair, float_weights: bool = True) -> None:
         self.replay = models.quantized
         self.floats: dict[Node, Arguments] = defaultdict(dict)
         self.changes: dict[Node, dict[Hashable, Arguments]] = defaultdict(dict)
+        if float_weights:
+            self._find_floats(models)
+
+    def _find_floats(self, models: ModelPair) -> None:
         for pair in models.pairs.values():
             reference, block = pair.blocks()
             target, dtype = target_of(reference, block), block.weight.dtype
-            self.floats[pair.quantized.node] = {
-                "weight": target.weight.to(dtype),
-                "bias": target.bias.to(dtype),
-            }
+            weight, bias = target.weight.to(dtype), target.bias.to(dtype)
+            self.floats[pair.quantized.node] = {"weight": weight, "bias": bias}
         twins = {node.name: node for node in models.reference.tape.nodes}
-        for match in models.programs[1].quantizers.values():
+        for match in models.quantized.program.quantizers.values():
             for (user, used), site in zip(match.uses, match.sites, strict=False):
                 key = key_of(user, used)
                 if key is not None and key not in self.floats[user]:
@@ -118,33 +120,34 @@ class Probe:
         replay = self.replay.overridden(self.floats, on_activation, on_call, keeps_gradients=True)
         with torch.enable_grad():
             outputs = replay(inputs)
-            self._backpropagate(outputs, mask, seed, dots)
+            for _ in self.backward_passes(outputs, dots.anchors, mask, seed, PROBES):
+                dots.end_probe()
         return [y.detach() for y in outputs], dots.errors()
 
-    def _backpropagate(
-        self, outputs: list[Tensor], mask: Tensor | None, seed: int, dots: _Dots
-    ) -> None:
+    def backward_passes(
+        self,
+        outputs: list[Tensor],
+        anchors: list[Tensor],
+        mask: Tensor | None,
+        seed: int,
+        count: int,
+    ) -> Iterator[None]:
+        """Yields after each, which starts from another random vector."""
         pieces = ((outputs[piece.number], piece) for piece in self._pieces(outputs, mask))
         ends = [(piece.of(y), piece.weight) for y, piece in pieces if y.requires_grad and y.numel()]
         generator = torch.Generator().manual_seed(seed)
-        for _ in range(PROBES if ends and dots.anchors else 0):
+        for number in range(1, 1 + count * bool(ends and anchors)):
             vectors = []
             for y, weight in ends:
                 signs = 2 * torch.randint(2, y.shape, generator=generator).to(y) - 1
                 vectors.append(signs * y.isfinite() * weight**0.5)
             try:
-                torch.autograd.grad(
-                    [y for y, _ in ends],
-                    dots.anchors,
-                    vectors,
-                    retain_graph=True,
-                    allow_unused=True,
-                )
+                tensors = [y for y, _ in ends]
+                torch.autograd.grad(tensors, anchors, vectors, number < count, allow_unused=True)
             except RuntimeError as error:  # A call has no derivative, or overwrote what that needs.
                 raise_if_out_of_memory(error)
-                dots.squares.clear()
                 return
-            dots.end_probe()
+            yield
 
     def _pieces(self, outputs: list[Tensor], mask: Tensor | None) -> list[_Piece]:
         """Each output, or part of one, counts as much as the first, however small its values."""
@@ -167,7 +170,7 @@ class _Piece(NamedTuple):
     of: Callable[[Tensor], Tensor]
     """The values of such an output that count."""
     energy: float
-    """Of integers, their number."""
+    """Element count, for integer outputs."""
     weight: float = 0.0
 
 
@@ -181,7 +184,6 @@ class _Dots:
     def __init__(self, samples: int, observe: Observer | None) -> None:
         self.samples, self.observe = samples, observe
         self.anchors: list[Tensor] = []
-        """Leaves that make the gradient reach every tap."""
         self.squares: dict[Hashable, float] = defaultdict(float)
         self._changes_anything: dict[Hashable, bool] = defaultdict(bool)
         self._parts: dict[Hashable, list[Tensor]] = defaultdict(list)
@@ -193,9 +195,7 @@ class _Dots:
                 self.observe(key, y.detach(), error)
         if not errors or not y.is_floating_point():
             return y
-        if not y.requires_grad:
-            self.anchors.append(y.detach().requires_grad_())
-            y = self.anchors[-1].clone()
+        y = tracked(y, self.anchors)
         y.register_hook(functools.partial(self._on_gradient, self._parts, self.samples, errors))
         return y
 
@@ -221,6 +221,14 @@ class _Dots:
             key: (self.squares[key] / PROBES or None) if changes else 0.0
             for key, changes in changing
         }
+
+
+def tracked(y: Tensor, anchors: list[Tensor]) -> Tensor:
+    """`y`, such that backward passes to the `anchors` reach it."""
+    if y.requires_grad:
+        return y
+    anchors.append(y.detach().requires_grad_())
+    return anchors[-1].clone()
 
 
 def key_of(user: Node, used: Node) -> int | str | None:

@@ -10,13 +10,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..errors import ExtractionError, GuardError
+from ..errors import ExtractionError
+from ..extract.extraction import source_of
+from ..frontends import call
 from ..ir.interpreter import Cursor, Interpreter, Values, evaluate, run_node
-from ..ir.node import Depends, Node, ancestors
-from ..ir.ops import LAYERS
+from ..ir.node import Node, ancestors
 from ..ir.program import Program
+from ..support.data import inputs_for
+from ..support.inputs import Inputs
 from .outputs import outputs_of
 
 Arguments = dict[int | str, Any]
@@ -74,6 +77,19 @@ class Replay:
         self.interpreter.run(cursor, self._compute)
         return [cursor.values[output.node.index] for output in self.outputs.values()]
 
+    def inputs(self, batch: Inputs) -> list[Tensor]:
+        return inputs_for(source_of(self.program), batch)
+
+    def run(self, batch: Inputs) -> list[Tensor]:
+        return self(self.inputs(batch))
+
+    def call(self, batch: Inputs, model: nn.Module) -> list[Tensor]:
+        """The same outputs, from the model itself or its like. Another branch may give others."""
+        tensors = call(model, batch, self.tape)
+        if len(tensors) != len(self.tape.outputs):
+            return tensors
+        return [tensors[output.position] for output in self.outputs.values()]
+
     def start(self, inputs: list[Tensor]) -> Cursor:
         pairs = zip(self.tape.inputs, inputs, strict=True)
         return Cursor({node.index: x.detach().clone() for node, x in pairs})
@@ -101,19 +117,6 @@ class Replay:
             cursor.values[layer.index] = self._compute(layer, cursor.values)
         return cursor.values[layer.index]
 
-    def takes(self, inputs: list[Tensor]) -> bool:
-        """Whether inputs of the recorded shapes go this way too, if that is quick to tell."""
-        if self._guards is None:
-            return False
-        cursor = Cursor({node.index: x for node, x in zip(self.tape.inputs, inputs, strict=True)})
-        try:
-            self._guards.run(
-                cursor, lambda n, v: run_node(n, v) if n.depends is Depends.DATA else evaluate(n)
-            )
-        except GuardError:
-            return False
-        return True
-
     def _compute(self, node: Node, live: Values) -> Any:
         if node.index in live:
             return live[node.index]
@@ -122,8 +125,8 @@ class Replay:
         if node.op is None:
             return node.value.clone()
         if node in overrides.arguments:
-            call = functools.partial(_call, node, values, overrides.arguments[node])
-            return overrides.on_call(node, call, values) if overrides.on_call else call({})
+            make = functools.partial(_call, node, values, overrides.arguments[node])
+            return overrides.on_call(node, make, values) if overrides.on_call else make({})
         if overrides.on_activation is not None and node.index in self._sites:
             name, source = self._sites[node.index]
             quantize = functools.partial(run_node, node, values)
@@ -131,15 +134,6 @@ class Replay:
         if overrides.keeps_gradients and node.kind == "detach":
             return values[node.args[0].index]
         return run_node(node, values)
-
-    @functools.cached_property
-    def _guards(self) -> Interpreter | None:
-        """The branches on values, unless a layer comes before one. A mask's checks have none."""
-        guards = [guard for guard in self.tape.guards if guard.depends is Depends.DATA]
-        nodes = ancestors(guards, lambda node: node.depends is not Depends.DATA)
-        if any(node.kind in LAYERS or (node.writes and node.depends) for node in nodes):
-            return None
-        return Interpreter([node for node in nodes if node.kind != "input"], [])
 
     def _holding_source(self, node: Node) -> Node:
         """A quantizer's input stays alive until its last call, for `on_activation`."""

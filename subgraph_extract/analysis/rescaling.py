@@ -7,11 +7,11 @@ before. The model computes the same, but its tensors no longer compare with the 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..extract.history import Rescaling
 from ..ir.linear_op import LinearOp
 from .sqnr import energy
 
@@ -19,13 +19,6 @@ _AS_GOOD = 1.2
 """A simpler explanation wins unless its error is this many times larger."""
 _EXACT, _CLEAR = 1e-5, 0.1
 """Shares of the energy: float32's own error, and the most that a convincing fit leaves."""
-
-
-class Rescaling(NamedTuple):
-    """The quantized layer's weight is the float one's times these, one for each channel."""
-
-    inputs: Tensor | None = None
-    outputs: Tensor | None = None
 
 
 class WeightPair:

@@ -1,235 +1,216 @@
-"""Divides the data between the ranks, and into what is fitted and what is held out."""
+"""The one split of the data: samples to fit, to choose among candidates, and to judge the result.
 
-from __future__ import annotations
+Samples are ordered by their content. So every call splits the same data alike, on any number of
+ranks, and the copies of a sample stay on one side.
+"""
 
-import copy
-import itertools
-import math
+import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import ExtractionError
-from ..extract.extraction import source_of
-from ..ir.interpreter import Cursor
-from ..optimize.objective import LEAST_ROWS
 from ..support import ranks
-from ..support.data import bytes_of, labelled, rows_of, size_of, tensors_of
-from ..support.inputs import Inputs, Model
-from ..support.memory import raise_if_out_of_memory
-from ..support.models import EXAMPLE, copy_of
+from ..support.data import bytes_of, digest, labelled, rows_of, size_of, tensors_of
+from ..support.inputs import Inputs
 from ..support.store import Store
 from ..support.trees import map_tensors
-from .model_pair import ModelPair, TraceCache
 from .positions import MaskFunction, mask_of
 
-_ENOUGH_BATCHES = 4
-"""With fewer, samples are held out from within a batch."""
+
+class Side(Enum):
+    FIT, CHOOSE, JUDGE = range(3)
+
+
+_ENOUGH = {Side.CHOOSE: 16, Side.JUDGE: 64}
+"""A side gets a quarter of the samples that are left, or an eighth where that is so many."""
 
 
 @dataclass(eq=False)
 class Batch:
-    key: str
+    load: Callable[[], Inputs]
     label: str
     """What to call it in a message."""
-    size: int
     seed: int
-    """From its content, so that results do not depend on which rank gets it."""
     mask: Tensor | None
-    models: ModelPair
-    held_out: bool = False
-    augmented: bool = False
-    forks: int = 1
-    """How many pairs of cursors it has waiting."""
+    digests: tuple[str, ...] = ()
+    """One for each sample."""
+    side: Side = Side.FIT
+
+    @property
+    def size(self) -> int:
+        return len(self.digests)
 
 
 class Samples:
-    """All the batches go through both models together, and wait at each layer."""
+    """This rank's batches. Those that outgrow the store's budget wait on disk."""
 
-    def __init__(self, traces: TraceCache, store: Store, mask: MaskFunction) -> None:
-        self.traces, self.store, self._mask = traces, store, mask
+    def __init__(self, store: Store, mask: MaskFunction) -> None:
+        self.store, self._mask = store, mask
         self.batches: list[Batch] = []
-        self.examples: dict[ModelPair, Any] = {}
-        """A batch for each route that was seen."""
-        self.fitted_count = self.held_out_count = 0
-        self._keys = map(str, itertools.count())
+        self.first: Inputs = None
+        """The first inputs that this rank saw, even if it left them to another."""
+        self._counts = dict.fromkeys(Side, 0)
+        self._origin = "samples held out"
+
+    def on(self, *sides: Side) -> list[Batch]:
+        return [batch for batch in self.batches if batch.side in sides]
+
+    def count(self, side: Side) -> int:
+        """On all ranks."""
+        return self._counts[side]
+
+    def nearest(self, side: Side) -> Side:
+        """It, or with too few samples the next best."""
+        return next(x for x in (side, Side.CHOOSE, Side.JUDGE, Side.FIT) if self.count(x))
+
+    def validation_batches(self, side: Side = Side.JUDGE) -> list[Batch]:
+        return self.on(self.nearest(side))
+
+    def fitted(self) -> frozenset[str]:
+        """The digests of all ranks' samples on that side."""
+        mine = {x for batch in self.on(Side.FIT) for x in batch.digests}
+        return frozenset().union(*ranks.gather(mine))
+
+    def measured_on(self, side: Side = Side.JUDGE) -> dict[str, Any]:
+        """For a report's summary."""
+        side = self.nearest(side)
+        where = "the fitted samples: there were too few" if side is Side.FIT else self._origin
+        return {"measured_on": where, "samples_measured": self.count(side)}
 
     def load(
         self,
         data: Iterator[Inputs],
         validation: Iterator[Inputs] | None,
-        augment: bool,
-        enough: int = 16,
+        sides: list[Side],
+        fitted_before: Collection[str],
+        accepts: Callable[[Inputs], bool],
     ) -> None:
-        """With `augment`, images are also fitted flipped and enlarged, if they are too few."""
-        self._read(data, held_out=False)
-        self._has_validation = validation is not None
-        if validation is None:
-            self._hold_out(enough)
+        """`validation` is the first of the `sides` to hold out. A batch is only cut in parts if
+        the models `accepts` those.
+        """
+        self._read(data, "batch")
+        given = len(self.batches)
+        if validation is not None:
+            self._read(validation, "validation batch")
+            self._origin = "validation_data"
+        fitted, held_out = (_digests(x) for x in (self.batches[:given], self.batches[given:]))
+        unseen = {x for row in held_out for x in row} - {x for row in fitted for x in row}
+        known = dict.fromkeys(unseen - set(fitted_before) or unseen, sides[0])
+        wanted = sides if validation is None else sides[1:]
+        side_of = known | _divided(fitted, wanted, fitted_before, in_parts=True)
+        pieces = (rows_of(x.load(), rows) for x in self.batches for rows in _parts(x, side_of))
+        if all(ranks.gather(all(map(accepts, pieces)))):
+            self.batches = [part for batch in self.batches for part in self._cut(batch, side_of)]
         else:
-            self._read(validation, held_out=True)
-        self._count()
-        if augment and any(ranks.gather(self._are_few())):
-            self._augment()
-            self._count()
+            side_of = known | _divided(fitted, wanted, fitted_before, in_parts=False)
+            side_of = _whole(fitted + held_out, side_of)
+        for batch in self.batches:
+            batch.side = side_of.get(batch.digests[0], Side.FIT)
+        for side in Side:
+            self._counts[side] = sum(ranks.gather(sum(batch.size for batch in self.on(side))))
+        judged = (x for x, side in side_of.items() if side is self.nearest(Side.JUDGE))
+        if any(x in fitted_before for x in judged):
+            self._origin += ", which an earlier call fitted"
 
-    def chosen(self, held_out: bool) -> list[Batch]:
-        return [batch for batch in self.batches if batch.held_out == held_out]
-
-    def judges(self) -> list[Batch]:
-        """Those held out, or else the fitted ones."""
-        return self.chosen(held_out=self.held_out_count > 0)
-
-    def measured_on(self) -> dict[str, Any]:
-        """For a report's summary."""
-        where = "validation_data" if self._has_validation else "samples held out"
-        return {
-            "measured_on": where
-            if self.held_out_count
-            else "the fitted samples: there were too few",
-            "samples_measured": self.held_out_count or self.fitted_count,
-        }
-
-    def copy_of(self, model: Model) -> Any:
-        """It remembers the shapes of its inputs, so that it can be saved."""
-        if isinstance(model, torch.export.ExportedProgram):
-            return copy.deepcopy(model)
-        result = copy_of(source_of(model))
-        vars(result)[EXAMPLE] = next(iter(self.examples)).quantized.tape.example
-        return result
-
-    def inputs(self, batch: Batch) -> Any:
-        return self.store.peek(f"{batch.key}.input")
-
-    def waiting(self, batch: Batch, calls: int) -> Iterator[tuple[Cursor, Cursor]]:
-        """A batch where it stopped in the float model and in the quantized one, for each call.
-
-        The first call's cursors must stay before it. So each later call has its own, forked from
-        those of the call before, which go on to the next layer if that is called as often.
-        """
-        keys = [f"{batch.key}.{number}" for number in range(calls)]
-        for number in range(max(calls, 1), batch.forks):
-            self.store.take(f"{batch.key}.{number}")
-        batch.forks, earlier = max(calls, 1), None
-        for key in keys:
-            cursors = tuple(Cursor(**x) for x in self.store.take(key)) if key in self.store else ()
-            if earlier is None:
-                cursors = cursors or batch.models.start(self.inputs(batch))
-            elif not cursors or cursors[1].position <= earlier[1].position:
-                cursors = copy.deepcopy(earlier)
-            yield (earlier := (cursors[0], cursors[1]))
-            self.store.put(key, [vars(cursor) for cursor in cursors])
-
-    def _read(self, data: Iterator[Inputs], held_out: bool) -> None:
-        """Ranks that all start with the same batch have the same data, and divide it."""
-        same = None
-        for number, (label, inputs) in enumerate(
-            labelled(data, "validation batch" if held_out else "batch")
-        ):
-            if same is None:
-                same = len(set(ranks.gather(_checksum(inputs)))) == 1
-                self.examples.setdefault(self.traces(inputs), inputs)
-                # What the ranks found on different batches may differ in the last digits.
-                self.traces.adopt(ranks.gather(self.traces.rescalings_on_cpu())[0])
-            if not same or number % ranks.size() == ranks.rank():
-                self._add(inputs, label, held_out)
-
-    def _add(self, inputs: Inputs, label: str, held_out: bool, mask: Tensor | None = None) -> None:
+    def add(self, inputs: Inputs, label: str, mask: Tensor | None = None) -> Batch:
         inputs = map_tensors(inputs, lambda x: x.detach().clone())  # A loader may reuse its buffer.
-        models, key = self.traces(inputs), next(self._keys)
-        self.examples.setdefault(models, inputs)
         mask = mask_of(inputs, self._mask) if mask is None else mask
-        self.batches.append(
-            Batch(key, label, size_of(inputs), _checksum(inputs), mask, models, held_out)
-        )
-        self.store.put(f"{key}.input", inputs)
+        batch = batch_of(inputs, label, mask)
+        self.store.put(batch, inputs)
+        batch.load = functools.partial(self.store.peek, batch)
+        return batch
 
-    def _count(self) -> None:
-        sizes = [sum(batch.size for batch in self.chosen(held_out)) for held_out in (False, True)]
-        self.fitted_count, self.held_out_count = map(sum, zip(*ranks.gather(sizes), strict=True))
+    def _read(self, data: Iterator[Inputs], name: str) -> None:
+        """Ranks that all start with the same batch have the same data, and divide it."""
+        is_shared = None
+        for number, (label, inputs) in enumerate(labelled(data, name)):
+            if is_shared is None:
+                is_shared = len(set(ranks.gather(_checksum(inputs)))) == 1
+            if self.first is None:
+                self.first = map_tensors(inputs, lambda x: x.detach().clone())
+            if not is_shared or number % ranks.size() == ranks.rank():
+                self.batches.append(self.add(inputs, label))
 
-    def _are_few(self) -> bool:
-        """Whether a layer gets fewer positions than it could use, as a CNN's last ones do.
+    def _cut(self, batch: Batch, side_of: dict[str, Side]) -> list[Batch]:
+        parts = []
+        for rows in _parts(batch, side_of):
+            label = f"{batch.label}, from its sample {rows[0]} on," if rows[0] else batch.label
+            mask = None if batch.mask is None else batch.mask[rows]
+            parts.append(self.add(rows_of(batch.load(), rows), label, mask))
+        if parts:
+            self.store.drop(batch)
+        return parts or [batch]
 
-        A layer that gets one for each sample never has enough, and does not count.
-        """
-        for models, inputs in self.examples.items():
-            for layer in (pair.quantized for pair in models.pairs.values()):
-                rows = math.prod(layer.node.shape or ()) / layer.op.channels / size_of(inputs)
-                if rows > 1 and rows * self.fitted_count < LEAST_ROWS:
-                    return True
-        return False
 
-    def _augment(self) -> None:
-        for batch in self.chosen(held_out=False):
-            if _is_images(inputs := self.inputs(batch)) and batch.mask is None:
-                for change in (_flipped, _enlarged):
-                    self._add(map_tensors(inputs, change), batch.label, held_out=False)
-                    self.batches[-1].augmented = True
+def batch_of(inputs: Inputs, label: str, mask: Tensor | None) -> Batch:
+    """A sample is known by its values. Padding does not count, as it varies with the batch."""
+    digests = []
+    for row in range(size_of(inputs)):
+        tensors = tensors_of(rows_of(inputs, [row]))
+        if mask is not None and len(mask) == size_of(inputs):
+            keep = mask[[row]]
+            tensors = [
+                x[keep.to(x.device)] if x.shape[: keep.dim()] == keep.shape else x for x in tensors
+            ]
+        digests.append(digest(tensors)[:16])
+    return Batch(lambda: inputs, label, _checksum(inputs), mask, tuple(digests))
 
-    def _hold_out(self, enough: int) -> None:
-        """A quarter of the samples, or an eighth where that is `enough`."""
-        mine = [(b.seed, ranks.rank(), number, b.size) for number, b in enumerate(self.batches)]
-        everyones = sorted(entry for entries in ranks.gather(mine) for entry in entries)
-        total = sum(entry[-1] for entry in everyones)
-        wanted = min(total // 4, max(enough, total // 8))
-        for _, rank, number, size in (
-            everyones[:-1] if len(everyones) >= _ENOUGH_BATCHES else everyones[:1]
-        ):
-            if wanted > 0 and rank == ranks.rank():
-                batch = self.batches[number]
-                if (
-                    len(everyones) >= _ENOUGH_BATCHES
-                    or size <= wanted
-                    or not self._split(batch, wanted)
-                ):
-                    batch.held_out = len(everyones) > 1
-            wanted -= size
 
-    def _split(self, batch: Batch, count: int) -> bool:
-        """Returns whether the models take parts of a batch."""
-        inputs = self.inputs(batch)
-        parts = {True: slice(count), False: slice(count, None)}
+def first_samples(batches: Iterable[Batch], count: int) -> Iterator[Batch]:
+    """As many batches as it takes to have so many."""
+    for batch in batches:
+        if count <= 0:
+            return
+        yield batch
+        count -= batch.size
 
-        pieces = {held_out: rows_of(inputs, rows) for held_out, rows in parts.items()}
-        try:
-            for piece in pieces.values():
-                self.traces(piece)
-        except ExtractionError as error:
-            raise_if_out_of_memory(error)
-            return False
-        self.batches.remove(batch)
-        self.store.take(f"{batch.key}.input")
-        for held_out, piece in pieces.items():
-            label = batch.label if held_out else f"{batch.label}, after its first {count},"
-            self._add(
-                piece, label, held_out, None if batch.mask is None else batch.mask[parts[held_out]]
-            )
-        return True
+
+def _digests(batches: list[Batch]) -> list[tuple[str, ...]]:
+    """Of all ranks' batches, in the order of their seeds."""
+    everyones = ranks.gather([(batch.seed, batch.digests) for batch in batches])
+    return [digests for _, digests in sorted(x for each in everyones for x in each)]
+
+
+def _divided(
+    batches: list[tuple[str, ...]],
+    sides: list[Side],
+    fitted_before: Collection[str],
+    in_parts: bool,
+) -> dict[str, Side]:
+    """The samples to hold out. What an earlier call fitted only judges if nothing else can."""
+    left, side_of = {x for batch in batches for x in batch}, dict[str, Side]()
+    for side in sides:
+        total, barred = len(left), set(fitted_before if side is sides[0] else ())
+        wanted = min(total // 4, max(_ENOUGH[side], total // 8))
+        barred = set() if left <= barred else barred
+        for batch in batches:
+            free = [x for x in dict.fromkeys(batch) if x in left and x not in barred]
+            if in_parts and len(free) > total // 4:
+                free = free[: max(wanted, 0)]
+            if wanted > 0 and len(free) < len(left):
+                side_of |= dict.fromkeys(free, side)
+                left, wanted = left.difference(free), wanted - len(free)
+    return side_of
+
+
+def _parts(batch: Batch, side_of: dict[str, Side]) -> list[list[int]]:
+    """Its rows on each side, if it is on several."""
+    rows: dict[Side | None, list[int]] = {}
+    for row, sample in enumerate(batch.digests):
+        rows.setdefault(side_of.get(sample), []).append(row)
+    return list(rows.values()) if len(rows) > 1 else []
+
+
+def _whole(batches: list[tuple[str, ...]], side_of: dict[str, Side]) -> dict[str, Side]:
+    """A batch that is on several sides is fitted, and so are the copies of its samples."""
+    while mixed := {x for row in batches if len({side_of.get(y) for y in row}) > 1 for x in row}:
+        side_of = {sample: side for sample, side in side_of.items() if sample not in mixed}
+    return side_of
 
 
 def _checksum(inputs: Inputs) -> int:
-    checksum = 0
-    for tensor in tensors_of(inputs):
-        checksum = zlib.crc32(bytes_of(tensor), checksum)
-    return checksum
-
-
-def _is_images(inputs: Inputs) -> bool:
-    first, *others = tensors_of(inputs)
-    return not others and first.dim() == 4 and first.is_floating_point() and first.shape[1] == 3
-
-
-def _flipped(images: Tensor) -> Tensor:
-    return images.flip(3)
-
-
-def _enlarged(images: Tensor) -> Tensor:
-    height, width = images.shape[2:]
-    middle = images[..., height // 12 : height - height // 12, width // 12 : width - width // 12]
-    return F.interpolate(middle.float(), (height, width), mode="bicubic").to(images.dtype)
+    return functools.reduce(lambda total, x: zlib.crc32(bytes_of(x), total), tensors_of(inputs), 0)

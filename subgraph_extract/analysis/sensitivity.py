@@ -11,26 +11,25 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..extract.extraction import source_of
-from ..ir.find_quantizer import constant_site
+from ..ir.find_quantizer import constant_site, unrounded
 from ..ir.interpreter import evaluate
 from ..ir.node import Node
 from ..ir.quantizers import QuantizerMatch
 from ..report import Report, Row
-from ..support.data import Transform, batches, labelled, size_of
+from ..support.data import Transform
 from ..support.files import PathLike
 from ..support.inputs import Data, Inputs, Model
 from ..support.memory import on_out_of_memory
-from ..support.models import was_calibrated
 from ..support.state import measuring
-from ..support.trees import map_tensors
-from . import advice, causes, page
-from .agreement import warn_if_few
-from .model_pair import ModelPair, TraceCache
-from .outputs import OutputMeter
-from .positions import MaskFunction, counted, mask_of
+from . import causes, page
+from .model_pair import ModelPair
+from .outputs import OutputMeter, warn_if_few
+from .positions import MaskFunction, counted
 from .probing import Probe, key_of
+from .replay import Replay
+from .samples import Batch, Side
 from .sqnr import SQNRMeter, energy
+from .workspace import Workspace
 
 _RUINED_SQNR, _MOST_RUINED = 6.0, 3
 """An error this large is no small change. So many of those quantizers are toggled too."""
@@ -69,26 +68,48 @@ def sensitivity(
     sum of those errors. The worst have a `cause`, and the `gain` in decibels that switching them
     off gave in the model as it is. Those that gain have a `remedy`.
     """
-    reference, quantized = source_of(float_model), source_of(quantized_model)
-    traces, study = TraceCache(reference, quantized), Study()
-    first: list[advice.Sample] = []
-    for number, (label, batch) in enumerate(labelled(batches(reference, data, transform))):
-        models = traces(batch)
-        counting = mask_of(batch, mask)
-        models.measure(batch, label, study.outputs, counting)
-        study.add(models, batch, counting, number)
-        if sum(size_of(x.inputs) for x in first) < _TRIED_SAMPLES:
-            first.append(advice.Sample(models, map_tensors(batch, Tensor.clone), label, counting))
+    workspace, study = Workspace(float_model, quantized_model, mask), Study()
+    run, first = workspace.calling(quantized_model), list[Batch]()
+    for number, batch in enumerate(workspace.stream(data, transform)):
+        study.outputs = OutputMeter([study.outputs, workspace.score(run, [batch])])
+        study.add(models := workspace.route(batch), batch.load(), batch.mask, number)
+        if sum(x.size for x in first) < _TRIED_SAMPLES:
+            first.append(workspace.samples.add(batch.load(), batch.label, batch.mask))
+            first[-1].side = Side.JUDGE
     if not study.quantizers:
         raise ExtractionError(
             "The second model has no quantizer. Pass the float model first, then the quantized one."
         )
     rows, summary = study.rows(), study.outputs.summary()
-    advice.try_switching_off([row for row in rows if row["cause"]], first)
-    if was_calibrated(quantized) or study.cancels():
+    _try_switching_off(workspace, [row for row in rows if row["cause"]], first)
+    if workspace.start.history.is_calibrated or study.cancels():
         summary["note"] = _NO_SUM
     warn_if_few(summary, "data")
     return Sensitivity(rows, models.skipped, **summary)
+
+
+def _try_switching_off(workspace: Workspace, rows: list[Row], batches: list[Batch]) -> None:
+    """Gives each row its `gain`. One that gains nothing loses its `remedy`."""
+
+    def sqnr_without(name: str) -> float | None:
+        def run(batch: Batch) -> list[Tensor]:
+            return _without(workspace.route(batch).quantized, name).run(batch.load())
+
+        return workspace.score(run, batches).worst_part_sqnr
+
+    before = sqnr_without("")
+    for row in rows:
+        if before is not None and (after := sqnr_without(row["name"])) is not None:
+            row["gain"] = 0.0 if after == before else after - before
+            row["remedy"] = row["remedy"] if row["gain"] >= page.LEAST_GAIN else ""
+
+
+def _without(replay: Replay, name: str) -> Replay:
+    match, arguments = replay.program.quantizers.get(name), dict[Any, Any]()
+    for user, used in match.uses if match else ():
+        if (key := key_of(user, used)) is not None:
+            arguments[user] = {key: unrounded(used)}
+    return replay.overridden(arguments, lambda other, x, run: x.clone() if other == name else run())
 
 
 class Study:
@@ -106,7 +127,7 @@ class Study:
         self._probes: dict[ModelPair, Probe] = {}
 
     def add(self, models: ModelPair, batch: Inputs, mask: Tensor | None, seed: int) -> None:
-        probe, inputs = self.probe(models), models.inputs(batch)[1]
+        probe, inputs = self.probe(models), models.quantized.inputs(batch)
 
         def observe(name: Any, y: Tensor, error: Tensor) -> None:
             if name not in self.local and y.numel():
@@ -168,7 +189,7 @@ class Study:
         if models in self._probes:
             return self._probes[models]
         probe = self._probes[models] = Probe(models)
-        for name, match in models.programs[1].quantizers.items():
+        for name, match in models.quantized.program.quantizers.items():
             self.quantizers.setdefault(name, match)
             for (user, used), site in zip(match.uses, match.sites, strict=False):
                 floats, key = probe.floats.get(user, {}), key_of(user, used)
@@ -194,7 +215,7 @@ class Study:
         mask: Tensor | None,
     ) -> None:
         """Causes are read from the first batch, and from only a few of its images."""
-        match = models.programs[1].quantizers[name]
+        match = models.quantized.program.quantizers[name]
         grid, pair = match.quantizer.grid, models.pairs.get(next(iter(match.layers), ""))
         if y.dim() > 3:
             y, error = y[:_OBSERVED_SAMPLES], error[:_OBSERVED_SAMPLES]

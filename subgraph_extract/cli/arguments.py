@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from ..deploy.runtimes import NAMES as RUNTIMES
 from ..deploy.runtimes import PROCESSORS
 from ..errors import ExtractionError, suggest
+from ..optimize import STEPS
 from .config import SECTIONS, read_config
 from .paths import check_paths, path
 
@@ -303,14 +304,8 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
 
 
 def _add_calibration(add: Callable[..., Any]) -> None:
-    steps = ["ranges", "scales", "rounding", "bias"]
-    add(
-        "--steps",
-        nargs="+",
-        choices=steps,
-        default=steps[2:],
-        help="all four do best (default: rounding bias)",
-    )
+    what = "all do best (default: rounding bias)"
+    add("--steps", nargs="+", choices=STEPS, default=["rounding", "bias"], help=what)
     add(
         "--average-bits",
         type=float,

@@ -20,6 +20,7 @@ from ..extract.extraction import program_of
 from ..extract.nncf_models import compress
 from ..extract.region import Region
 from ..ir.cut import tests_batch
+from ..ir.program import Program
 from ..ir.selection import select
 from ..report import text_of
 from ..support.data import inputs_for
@@ -67,7 +68,7 @@ class Job:
         else:
             print("Without --data, the quantizers' ranges come from noise.", file=sys.stderr)
         data = self.batches if self.options.has_data else [self.example]
-        if self.options.command in ("retarget", "ship"):
+        if self.options.command == "retarget":
             return quantize_for_runtimes(self.model, data, self.options.quantize)
         return quantize(self.model, data, self.options.quantize)
 
@@ -93,8 +94,10 @@ class Job:
                 f"{command} needs the float weights as --checkpoint. "
                 f"Pass {self._checkpoint.path} as --quantized."
             )
-        if self.options.quantized is None and self.options.quantize is None:
-            raise ExtractionError(f"{command} needs either --quantize SCHEME or --quantized FILE.")
+        if (self.options.quantized is None) == (self.options.quantize is None):
+            raise ExtractionError(
+                f"{command} needs either --quantize SCHEME or --quantized FILE, not both."
+            )
 
     @cached_property
     def quantized(self) -> nn.Module:
@@ -132,8 +135,7 @@ class Job:
         """Whether a graph is to be made that will hold only for the batch it was recorded on."""
         if self.options.command not in ("retarget", "ship"):
             return False
-        first = self._fitting(self._first(self._example_size))
-        cut = select(program_of(self._built, first), [""], [""]).cuts()[0]
+        cut = select(self.recorded, [""], [""]).cuts()[0]
         if not tests_batch(cut.guards) and not any(0 in fixed for fixed in cut.sizes.values()):
             return False
         try:
@@ -155,8 +157,8 @@ class Job:
     def example(self) -> Any:
         """Noise of the input's shape, or real samples if there are any."""
         if self.options.has_data:
-            first, asked = self._fitting(self._first(self._example_size)), self.options.batch_size
-            return self._first(asked) if asked and self._keeps_its_batch else first
+            asked, _ = self.options.batch_size, self.recorded
+            return self._first(asked if asked and self._keeps_its_batch else self._example_size)
         if not self._specs:
             raise ExtractionError(
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
@@ -181,10 +183,12 @@ class Job:
         length = {1: "length"} if hugging_face.is_text_encoder(self._built) else {}
         return {axis: f"axis{axis}" for axis in varied} | length | asked
 
-    def _fitting(self, example: Any) -> Any:
+    @cached_property
+    def recorded(self) -> Program:
         """The model is tried on its data once, so that a later error is not blamed on it."""
+        example = self._first(self._example_size)
         try:
-            program_of(self._built, example)
+            return program_of(self._built, example)
         except ExtractionError as error:
             raise_if_out_of_memory(error)
             if error.__cause__ is not None:
@@ -194,7 +198,7 @@ class Job:
                     f"{text_of(tuple(x.shape[1:]))}, and on those the model raised: "
                     f"{first_line(error.__cause__)}"
                 ) from error
-        return example
+            raise
 
     @cached_property
     def _specs(self) -> list[Any] | None:

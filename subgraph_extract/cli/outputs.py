@@ -21,7 +21,7 @@ from ..ir.node import Node
 from ..ir.selection import select
 from ..report import Report, Row
 from ..support.files import replacing, write_whole
-from ..support.inputs import Spec
+from ..support.inputs import Model, Spec
 from ..support.trees import tensors_in
 from .job import Job
 from .paths import MANIFEST, check_free
@@ -93,7 +93,7 @@ def in_its_folder(path: Path) -> Path:
     return path
 
 
-def write_onnx(model: nn.Module, job: Job, **settings: Any) -> None:
+def write_onnx(model: Model, job: Job, **settings: Any) -> None:
     """With the model's own names for the inputs and outputs."""
     from ..deploy.onnx_file import export_onnx
 

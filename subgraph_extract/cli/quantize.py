@@ -19,14 +19,16 @@ def quantize(
     scheme: str,
     model_type: Any = None,
     preset: Any = None,
+    load: Any = None,
     **settings: Any,
 ) -> nn.Module:
     """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
     import nncf
     from nncf.quantization.advanced_parameters import QuantizationParameters
 
-    defaults = {"disable_bias_correction": True, "batchwise_statistics": False}
-    advanced = nncf.AdvancedQuantizationParameters(**defaults | settings)
+    advanced = nncf.AdvancedQuantizationParameters(
+        disable_bias_correction=True, batchwise_statistics=False, **settings
+    )
     device = nncf.TargetDevice.ANY
     if scheme == "w4a8":
         advanced.weights_quantization_params = QuantizationParameters(num_bits=4, per_channel=True)
@@ -39,12 +41,14 @@ def quantize(
         "advanced_parameters": advanced,
     }
     try:
-        return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches), **options)
+        return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches, load), **options)
     except Exception as error:
         raise ExtractionError(f"NNCF cannot quantize this model: {error!r}") from error
 
 
-def quantize_for_runtimes(model: nn.Module, batches: Any, scheme: str) -> nn.Module:
+def quantize_for_runtimes(
+    model: nn.Module, batches: Any, scheme: str, load: Any = None
+) -> nn.Module:
     """Activations may be asymmetric, and a model with layer norms gets SmoothQuant."""
     import nncf
 
@@ -52,7 +56,7 @@ def quantize_for_runtimes(model: nn.Module, batches: Any, scheme: str) -> nn.Mod
         type(x).__name__.endswith(("LayerNorm", "RMSNorm")) for x in model.modules()
     )
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED)
+    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED, load)
 
 
 @contextlib.contextmanager

@@ -10,14 +10,25 @@ from typing import Any
 
 from ..analysis import page
 from ..analysis.outputs import outputs_of
-from ..deploy.verify_onnx import verify_onnx
+from ..analysis.samples import Batch, Side
+from ..analysis.workspace import Workspace
+from ..deploy import runtimes
+from ..deploy.proof_file import File
+from ..deploy.proof_source import Source
+from ..deploy.runtime import Runtime
+from ..deploy.verify_onnx import prove
 from ..errors import ExtractionError
-from ..extract.extraction import program_of
-from ..optimize.recover import recover
-from ..optimize.retarget import retarget
+from ..extract.extraction import program_without_branches
+from ..optimize.journal import Journal
+from ..optimize.recover import Recovery
+from ..optimize.retarget import report_of, retargeted
+from ..optimize.targets import chosen_target
 from ..report import Report
+from ..support.memory import on_out_of_memory
+from ..support.state import measuring
 from . import outputs
 from .job import Job
+from .quantize import quantize_for_runtimes
 
 
 class Shipment(Report):
@@ -55,35 +66,46 @@ class Shipment(Report):
 
 
 def ship(job: Job) -> Shipment:
-    options, runtime = job.options, job.runtime()
+    options, runtime = job.options, runtimes.named(job.runtime())
     _check(job)
-    reference, quantized = job.twins()
-    target: Any = {"runtime": runtime, "processor": options.processor}
-    progress = os.isatty(2)
-    _say(f"Placing the quantizers for {runtime}")
-    placed: Any = retarget(
-        reference, quantized, job.batches, timed=False, progress=progress, **target
-    )
-    _say("Recovering the accuracy")
-    model: Any = recover(
-        reference,
-        placed,
-        job.batches,
-        agreement=options.agreement,
-        output_sqnr=options.output_sqnr,
-        validation_data=options.validation_data and job.batches_of(options.validation_data),
-        resume=options.resume,
-        runtime=runtime,
-        progress=progress,
-    )
+    workspace = Workspace(job.model, options.quantized and job.quantized, without_branches=True)
+    model, reports = _tuned(workspace, job, runtime)
     _say("Writing the file, and proving it")
-    outputs.write_onnx(model, job)
-    proof = verify_onnx(model, job.example, options.output, float_model=reference, **target)
-    reports = {"retarget": placed.retarget_report, "recover": model.recovery_report, "proof": proof}
+    outputs.write_onnx(program := program_without_branches(model, job.example), job)
+    source, reference = Source(program, job.example), workspace.reference(job.example)
+    reports["proof"] = prove(source, File(options.output), runtime, options.processor, reference)
     shipment = _shipment(job, reports)
     if options.html:
         page.save(_page(shipment, reports), outputs.in_its_folder(options.html))
     return shipment
+
+
+@on_out_of_memory("--batch-size")
+@measuring
+def _tuned(workspace: Workspace, job: Job, runtime: Runtime) -> tuple[Any, dict[str, Report]]:
+    """Nothing is fitted on the samples that judge, not even the toolkit's ranges."""
+    options, progress = job.options, os.isatty(2)
+    make_target = chosen_target(options.agreement, options.output_sqnr, None, None)
+    validation = options.validation_data and job.batches_of(options.validation_data)
+    with workspace.loaded(job.batches, validation, None, [Side.JUDGE, Side.CHOOSE]):
+        if options.quantize:
+            fit = workspace.samples.on(Side.FIT)
+            workspace.adopt(quantize_for_runtimes(job.model, fit, options.quantize, _loaded))
+        facts = {"runtime": runtime.name, "processor": options.processor}
+        aims = [options.agreement, options.output_sqnr]
+        journal = Journal(options.resume, workspace, targets=aims, **facts)
+        _say(f"Placing the quantizers for {runtime.name}")
+        start, fusion = workspace.start, runtime.fusion_on(options.processor)
+        placed, rows = retargeted(workspace, start, runtime.name, fusion, progress)
+        report = report_of(workspace, rows, *map(workspace.replaying, (start, placed)), **facts)
+        _say("Recovering the accuracy")
+        recovery = Recovery(workspace, placed, make_target(workspace), runtime.name, progress)
+        model = recovery.finish(workspace.model(recovery.run(journal)))
+    return model, {"retarget": report, "recover": model.recovery_report}
+
+
+def _loaded(batch: Batch) -> Any:
+    return batch.load()
 
 
 def _check(job: Job) -> None:
@@ -95,7 +117,7 @@ def _check(job: Job) -> None:
     job.check_twins()
     job.check_data()
     job.dynamic_axes  # noqa: B018 (It is checked as it is made.)
-    results = outputs_of(program_of(job.model, job.example).tape).values()
+    results = outputs_of(job.recorded.tape).values()
     has_classes = any(
         x.is_logits or not x.node.dtype.is_floating_point for x in results if x.node.dtype
     )

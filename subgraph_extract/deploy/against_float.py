@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..extract.extraction import source_of
 from ..support.data import inputs_for
 from ..support.inputs import Inputs, Model
 from ..support.timing import race
@@ -28,7 +29,7 @@ def speed_against(
         plain = Path(folder, "float.onnx")
         export_onnx(float_model, example_inputs, plain, runtime=runtime.name)
         ours, theirs = seconds_of(
-            runtime, {path: inputs, plain: inputs_for(float_model, example_inputs)}
+            runtime, {path: inputs, plain: inputs_for(source_of(float_model), example_inputs)}
         )
     figures = {"ms": ours * 1e3, "float_ms": theirs * 1e3, "speedup": theirs / ours}
     if ours <= theirs:

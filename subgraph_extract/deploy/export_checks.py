@@ -15,7 +15,7 @@ from .runtime import Runtime
 from .subject import Subject
 
 
-def check_for(runtime: Runtime, model: ir.Model, path: Path) -> None:
+def check_for(runtime: Runtime, model: ir.Model, path: Path, is_retargeted: bool) -> None:
     """By its rules, and by loading the file where the runtime is here."""
     if reasons := runtime.objections(model):
         more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
@@ -36,7 +36,11 @@ def check_for(runtime: Runtime, model: ir.Model, path: Path) -> None:
     if floats:
         mendable = [layer for layer, why in floats.items() if why and _could_fuse(layer, runtime)]
         layer = next(iter(mendable or floats))
-        advice = " retarget puts the quantizers where it fuses them." * bool(mendable)
+        advice = (
+            ""
+            if is_retargeted or not mendable
+            else " retarget puts the quantizers where it fuses them."
+        )
         warnings.warn(
             f"{len(floats)} of {len(layers)} layers will run in float in {runtime.name}, such as "
             f"{layer.name!r}: {floats[layer] or 'it is not fused'}.{advice}",

@@ -18,6 +18,8 @@ import torch
 
 from ..errors import ExtractionError, check_choice, check_names, suggest
 from ..extract.build import BATCHNORM_MODES
+from ..extract.extraction import source_of
+from ..extract.history import History
 from ..ir.node import Depends
 from ..support.files import PathLike, replacing
 from ..support.inputs import Inputs
@@ -29,7 +31,7 @@ from .export_checks import check_for, warn_of_float8
 from .onnx_rewrites import is_signed_quantizer
 from .processors import PROCESSOR, check_processor
 from .qdq import Converter, converted
-from .runtime import Pass, Runtime
+from .runtime import KnownBug, Pass, Runtime
 from .subject import Subject, subject_of
 from .torch_export import capture_program, check_still_free, place_of
 
@@ -42,14 +44,6 @@ LARGEST_FILE = 2**31 - 2**26
 _DEFAULT_RUNTIMES = ("openvino", "onnxruntime")
 """A file for no runtime in particular gets the workarounds of both."""
 
-
-class _Default(int):
-    def __repr__(self) -> str:
-        return repr(bool(self))
-
-
-_UNLESS_NAMED: Any = _Default(True)
-"""True, unless a runtime is named. Then that chooses."""
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 
@@ -65,7 +59,7 @@ def export_onnx(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     dynamic_axes: DynamicAxes | None = None,
-    int4: bool = _UNLESS_NAMED,
+    int4: bool | None = None,
     signed: bool | None = None,
     runtime: str | None = None,
     processor: str = "any",
@@ -96,18 +90,14 @@ def export_onnx(
         save(model, scratch)
         warn_of_float8(subject)
         if target is not None:
-            check_for(target, model, scratch)
+            check_for(target, model, scratch, History.of(source_of(module)).runtime == target.name)
 
 
-def converter_for(
-    runtime: Runtime | None, int4: bool = _UNLESS_NAMED, signed: bool | None = None
-) -> Converter:
-    if runtime is None:
-        return Converter(4 if int4 else 8, bool(signed))
-    signed = runtime.signed if signed is None else signed
-    return Converter(
-        4 if int4 else 8, signed, int4 is _UNLESS_NAMED, centred=signed and runtime.signed
-    )
+def converter_for(runtime: Runtime | None, int4: bool | None, signed: bool | None) -> Converter:
+    wants_signed = runtime is not None and runtime.signed
+    signed = wants_signed if signed is None else signed
+    only_groups = runtime is not None and int4 is None
+    return Converter(4 if int4 or int4 is None else 8, signed, only_groups, signed and wants_signed)
 
 
 def to_onnx(
@@ -182,8 +172,9 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
 
 def _passes_for(runtime: Runtime | None, processor: str) -> list[Pass]:
     targets = [runtime] if runtime else list(map(runtimes.named, _DEFAULT_RUNTIMES))
-    edits = [edit for x in targets if x.saturates(processor) for edit in x.without_vnni]
-    edits += [edit for x in targets for edit in x.passes]
+    first = (bug for x in targets for bug in x.saturations(processor))
+    listed = (*first, *(edit for x in targets for edit in x.passes))
+    edits = (x.workaround if isinstance(x, KnownBug) else x for x in listed)
     return list(dict.fromkeys([*edits, *(runtime.own_passes if runtime else ())]))
 
 

@@ -30,14 +30,6 @@ _FLOATS = {ir.DataType.FLOAT, ir.DataType.FLOAT16}
 _TO_CHANNELS_FIRST, _TO_CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 
 
-def hide_signed_moves(graph: ir.Graph) -> bool:
-    return copy_inputs(graph, signed_moves(graph))
-
-
-def hide_pointwise_transposes(graph: ir.Graph) -> bool:
-    return copy_inputs(graph, pointwise_transposes(graph))
-
-
 def hide_padded_averages(graph: ir.Graph) -> bool:
     """OpenVINO pads the integers with 0, whatever their zero point."""
 
@@ -139,7 +131,7 @@ def hide_products(graph: ir.Graph) -> bool:
     return copy_inputs(graph, products)
 
 
-def hide_wide_quantizers(graph: ir.Graph) -> bool:
+def clip_wide_quantizers(graph: ir.Graph) -> bool:
     """OpenVINO drops a 16-bit pair, and its clipping with it. So that is also said apart."""
     wide = [
         node
@@ -160,33 +152,30 @@ def hide_wide_quantizers(graph: ir.Graph) -> bool:
     return bool(wide)
 
 
-def signed_moves(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes whose first input OpenVINO would round to whole numbers.
-
-    In a graph with a `Concat`, it does so to signed values that are moved on their way from the
-    quantizer to a convolution. It also moves a quantizer from after a `Concat` to before it.
+def hide_signed_moves(graph: ir.Graph) -> bool:
+    """In a graph with a `Concat`, OpenVINO rounds signed values to whole numbers if they are moved
+    between their quantizer and a convolution. It also moves a quantizer to before a `Concat`.
     """
-    if not any(node.op_type == "Concat" for node in graph):
-        return
-    for node in graph:
+
+    def is_at_risk(node: ir.Node) -> bool:
         if node.op_type == "Conv":
-            if op_of(node.inputs[0]) in _KEEP_TYPE and _holds_signed(node.inputs[0]):
-                yield node
-        elif node.op_type == "QuantizeLinear" and _is_signed(node) and _is_joined(node.inputs[0]):
-            yield node
+            return op_of(node.inputs[0]) in _KEEP_TYPE and _holds_signed(node.inputs[0])
+        return node.op_type == "QuantizeLinear" and _is_signed(node) and _is_joined(node.inputs[0])
+
+    has_concat = any(node.op_type == "Concat" for node in graph)
+    return has_concat and copy_inputs(graph, filter(is_at_risk, graph))
 
 
-def pointwise_transposes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes whose first input OpenVINO would lay out wrongly.
-
-    It turns a 1x1 convolution of floats by integers into a matrix product, and takes any
+def hide_pointwise_transposes(graph: ir.Graph) -> bool:
+    """OpenVINO turns a 1x1 convolution of floats by integers into a matrix product, and takes any
     `Transpose` beside it for the one to or from channels last.
     """
+    found = []
     for layer in filter(_is_pointwise_on_floats, graph):
         x: Any = layer.inputs[0]
-        if _transposes_otherwise(x.producer(), _TO_CHANNELS_FIRST):
-            yield layer
-        yield from (y for y in _readers(layer) if _transposes_otherwise(y, _TO_CHANNELS_LAST))
+        found += [layer] * _transposes_otherwise(x.producer(), _TO_CHANNELS_FIRST)
+        found += [y for y in _readers(layer) if _transposes_otherwise(y, _TO_CHANNELS_LAST)]
+    return copy_inputs(graph, found)
 
 
 def _readers(node: ir.Node) -> Iterator[ir.Node]:

@@ -67,7 +67,8 @@ class Running:
         if is_right and not is_faithful:  # A fault that only the probed copy has is no fault.
             return ""
         self.findings = findings
-        cause = next((bug.cause for bug in self.runtime.known_bugs if self._confirms(bug)), "")
+        confirmed = filter(self._confirms, self.runtime.known_bugs)
+        cause = next((f"{bug.cause}: {bug.remedy}" for bug in confirmed), "")
         if is_right and not cause:  # Nothing that a user could do would bring it closer.
             self.findings = [x._replace(ok=True) for x in findings]
             return ""
@@ -106,12 +107,12 @@ class Running:
     def _confirms(self, bug: KnownBug) -> bool:
         """Whether its experiment brings the runtime much closer to what the file says."""
         model = ir.load(self.file.path)
-        if bug.edit is not None and not bug.edit(model.graph):
+        if not bug.workaround(model.graph):
             return False
         with tempfile.TemporaryDirectory() as folder, ignoring(ExtractionError):
             save(model, path := Path(folder, "edited.onnx"), check=False)
             said = as_written(path).run(self.source.inputs)
-            mended = distance(self._run(path, settings=bug.settings), said)
+            mended = distance(self._run(path), said)
             return mended < distance(self.outputs, self.written.outputs) / 2
         return False
 

@@ -20,20 +20,22 @@ from ..ir.quantizer_call import QuantizerCall
 from ..ir.quantizers import QuantizerMatch
 from ..support.data import inputs_for
 from ..support.inputs import Inputs, Model, as_arguments
+from ..support.state import measuring
 
 _WELL_FILLED = 8
 """The standard deviations of its input that a quantizer's range may span."""
 
 
 class Source:
+    @measuring
     def __init__(self, model: Model, example_inputs: Inputs) -> None:
-        module = source_of(model)
+        module, self.example = source_of(model), example_inputs
         if isinstance(module, Region):  # Read as a model, it would not show its quantizers.
             self.inputs = list(bound_inputs(module, *as_arguments(example_inputs)))
             self.program, _ = program_of_region(module, len(self.inputs))
         else:
             self.inputs = inputs_for(module, example_inputs)
-            self.program = program_of(module, example_inputs, audited=True)
+            self.program = program_of(model, example_inputs, audited=True)
         outputs = call(module, example_inputs, self.program.tape)
         self.outputs = [y.float() if y.dtype == torch.float64 else y for y in outputs]
         self.replay = Replay(self.program)

@@ -79,7 +79,7 @@ class Converter:
 
     def region(self, cut: Cut) -> Region:
         _refuse_branches(cut)
-        rewriter, constants = Rewriter(cut), set(computed_constants(cut))
+        rewriter, constants = Rewriter(cut.inputs), set(computed_constants(cut))
         sites = {n: site for n in cut.nodes if n.depends is Depends.DATA and (site := site_at(n))}
         grids = {
             node: grid for node, site in sites.items() if site.source and (grid := site.grid())
@@ -90,7 +90,7 @@ class Converter:
                 rewriter.replace(node, self.block(node.op), rewriter[node.args[0]], place=place)
             elif node in grids and (source := sites[node].source):
                 if source in grids and is_same(grids[source], grids[node]):
-                    rewriter.new[node] = rewriter[source]
+                    rewriter[node] = rewriter[source]
                     continue
                 module = self.activation(grids[node], len(node.shape or ()))
                 rewriter.replace(node, module, rewriter[source], place=place)
@@ -114,8 +114,8 @@ class Converter:
             else:
                 self._narrow_types(rewriter.copy(node))
         if cut.guards:
-            check_sizes(rewriter, cut.guards)
-        result = rewriter.finish()
+            check_sizes(rewriter, cut)
+        result = rewriter.cut(cut)
         for node in result.inputs:
             node.dtype = self.narrowed(node.dtype)
         return Region(result).cpu()

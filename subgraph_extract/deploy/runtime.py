@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from ..ir.ops import LAYERS
+from ..ir.fusion import ACTIVATION_PRODUCTS, INT7_WEIGHTS, Fusion
 from .session import Session
 
 Pass = Callable[[ir.Graph], bool]
@@ -17,56 +16,47 @@ Pass = Callable[[ir.Graph], bool]
 
 @dataclass(frozen=True)
 class KnownBug:
-    """A known way in which a runtime gets a right file wrong, and an experiment that shows it.
-
-    It is only named if the runtime agrees with the file after `edit`, or with `settings`.
-    """
+    """How a runtime gets a right file wrong. The proof names it if the workaround helps."""
 
     cause: str
-    """With its remedy."""
-    edit: Pass | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """Where a runtime wants quantizers, in the names of torch's calls. `retarget` reads this."""
-
-    layers: frozenset[str] = frozenset(LAYERS)
-    """Those that run in integers, if their input is quantized."""
-    gives_integers: frozenset[str] = frozenset()
-    """Those whose output must be quantized too."""
-    operators: frozenset[str] = frozenset()
-    """Others that run in integers, if all their inputs and their output are quantized."""
-    keeps: frozenset[str] = frozenset()
-    """Others before which a quantizer that is there already may stay."""
-    shortcuts: bool = False
-    """Whether what is added to a layer's output should be quantized."""
-    symmetric: bool = False
-    """Whether zero points must be 0."""
-    channel_scales: bool = False
-    """Whether a depthwise layer's input may have a scale for each channel."""
+    workaround: Pass
+    remedy: str = "write the file with export_onnx, for this runtime"
 
 
 @dataclass(frozen=True)
 class Runtime:
     name: str
     session: type[Session]
-    signed: bool
-    """Whether it wants activations as signed integers."""
-    passes: tuple[Pass, ...]
-    """The workarounds and exact rewrites that its files get, in order."""
+    fusion: Fusion
     why_float: Callable[[ir.Node], str]
     """Why it would run a layer with integer weights in float. Empty if no rule says so."""
-    fusion: Fusion
+    passes: tuple[Pass | KnownBug, ...] = ()
+    """The exact rewrites and the workarounds that its files get, in order."""
     own_passes: tuple[Pass, ...] = ()
     """Further ones, which a file only gets if it is for this runtime alone."""
-    known_bugs: tuple[KnownBug, ...] = ()
+    other_bugs: tuple[KnownBug, ...] = ()
+    """Those that only files of other exporters meet, or files with settings of the user's."""
+    without_vnni: tuple[KnownBug, ...] = ()
+    """Where its kernels saturate on x86 without VNNI. These workarounds come first."""
     objections: Callable[[ir.Model], list[str]] = lambda model: []
     """Why it would not load a file, as far as that is known without trying."""
-    without_vnni: tuple[Pass, ...] = ()
-    """What keeps its kernels from saturating on x86 without VNNI. They come before `passes`."""
 
-    def saturates(self, processor: str) -> bool:
-        """Whether its kernels may overflow on 8-bit weights, where a file is served."""
-        return processor == "any" and bool(self.without_vnni)
+    @property
+    def signed(self) -> bool:
+        """Whether it wants activations as signed integers."""
+        return self.fusion.activations.qmin < 0
+
+    @property
+    def known_bugs(self) -> list[KnownBug]:
+        listed = (*self.passes, *self.other_bugs, *self.without_vnni)
+        return [bug for bug in listed if isinstance(bug, KnownBug)]
+
+    def saturations(self, processor: str) -> tuple[KnownBug, ...]:
+        """The ways in which its kernels may overflow, where a file is served."""
+        return self.without_vnni if processor == "any" else ()
+
+    def fusion_on(self, processor: str) -> Fusion:
+        if not self.saturations(processor):
+            return self.fusion
+        keeps = self.fusion.keeps - ACTIVATION_PRODUCTS
+        return replace(self.fusion, fast_weights=INT7_WEIGHTS, keeps=keeps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..errors import ExtractionError
 
 
 class Session:
-    """With the runtime's default options, but for any `settings` of its own.
+    """With the runtime's default options.
 
     By default a runtime may compute in 16 bits, or quantize a float input on the fly.
     `full_precision` stops that.
@@ -40,13 +40,11 @@ class Session:
         shapes: Sequence[Sequence[int]] = (),
         *,
         full_precision: bool = False,
-        settings: Mapping[str, Any] | None = None,
         inspected: bool = False,
         profiled: bool = False,
     ) -> None:
         self.library, self.path = self.imported(), path
-        self.threads, self.shapes, self.settings = threads, shapes, dict(settings or {})
-        self.full_precision = full_precision
+        self.threads, self.shapes, self.full_precision = threads, shapes, full_precision
         self.inspected, self.profiled = inspected, profiled
         try:
             self.inputs: list[tuple[str, Any]] = self.load()

@@ -7,7 +7,6 @@ while it holds, and what it gives, a zero, is added to an output.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from torch import Tensor
 from ..extract.block import Block
 from ..extract.extraction import program_without_branches
 from ..extract.region import Region
+from ..ir.cut import Cut
 from ..ir.node import Node
 from ..ir.rewriter import Rewriter
 from .onnx_editing import add_initializer
@@ -42,10 +42,10 @@ _ARITHMETIC: dict[Any, str] = {
 }
 
 
-def check_sizes(rewriter: Rewriter, guards: Sequence[Node]) -> None:
+def check_sizes(rewriter: Rewriter, cut: Cut) -> None:
     """Passes the first output through a check for each guard, which `wire` then makes real."""
     conditions, operands = [], []
-    for guard in guards:
+    for guard in cut.guards:
         test, expected, _ = guard.args
         if is_comparison := _is_comparison(test):
             compare, pair = test.op, test.args
@@ -54,14 +54,9 @@ def check_sizes(rewriter: Rewriter, guards: Sequence[Node]) -> None:
         holds = expected if is_comparison else True
         text = f" {_COMPARISONS[compare][not holds]} ".join(map(_text, pair))
         conditions.append((compare, holds, f"{guard.call or 'The model'} needs {text}"))
-        operands += [rewriter[x] if isinstance(x, Node) else x for x in pair]
-    old = rewriter.cut.outputs[0]
-    args = rewriter[old], conditions, *operands
-    inputs = tuple(x for x in args if isinstance(x, Node))
-    call: Any = {"kind": "call", "op": _checked, "kwargs": {}, "writes": (), "value": None}
-    rewriter.new[old] = rewriter.add(
-        rewriter[old], args=args, inputs=inputs, names_device=False, gradient="", **call
-    )
+        operands += rewriter.mapped(pair)
+    y = cut.outputs[0]
+    rewriter[y] = rewriter.add_call(y, y, y.name, _checked, rewriter[y], conditions, *operands)
 
 
 def fixes_a_size(guard: Node) -> bool:

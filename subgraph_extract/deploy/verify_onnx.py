@@ -45,14 +45,21 @@ def verify_onnx(
     the summary also has the file's accuracy against it, and its speed-up over the float file.
     The file runs on this machine, unless it will be served on another kind of `processor`.
     """
-    target = runtimes.named(runtime)
     check_processor(processor)
-    obstacle = why_not_here(target, processor)
+    target, file = runtimes.named(runtime), File(Path(path))
+    example = file.in_order(example_inputs)
+    plain = None if float_model is None else source_of(float_model)
+    return prove(Source(source_of(model), example), file, target, processor, plain)
+
+
+@measuring
+def prove(
+    source: Source, file: File, target: Runtime, processor: str, float_model: Model
+) -> Parity:
+    """`float_model` may be a program that holds for the source's example, or `None`."""
+    runtime, obstacle = target.name, why_not_here(target, processor)
     if target.session.device == "cpu":
         target.session.imported()
-    file = File(Path(path))
-    example_inputs = file.in_order(example_inputs)
-    source = Source(model, example_inputs)
     written, cause = Written(source, file), ""
     try:
         written.check()
@@ -81,11 +88,11 @@ def verify_onnx(
         "integer_layers": sum(bool(row["integer"]) for row in rows),
     }
     if float_model is not None:
-        plain = source_of(float_model)
-        expected = call(plain, example_inputs, program_of(plain, example_inputs).tape)
+        plain = program_of(float_model, source.example, audited=True)
+        expected = call(source_of(plain), source.example, plain.tape)
         summary |= source.figures(outputs, expected).summary("_vs_float")
         if integers is not None:
-            summary |= speed_against(plain, example_inputs, source.inputs, file.path, target)
+            summary |= speed_against(plain, source.example, source.inputs, file.path, target)
     return Parity(rows, source.program.skipped, **summary, cause=cause, ok=not cause)
 
 

@@ -62,20 +62,11 @@ def _with_blocks(cut: Cut, matches: Iterable[Match], batchnorm: str) -> Cut:
         if match.norm and last.index in nodes and match.node.index in nodes:
             if batchnorm == "omitted":
                 nodes[last.index] = _replaced(last, "clone", Tensor.clone, match.output("omitted"))
-            elif can_fold(match):
+            elif match.can_fold:
                 block = bare_block(match, batchnorm)
                 nodes[last.index] = _replaced(last, "module", block, match.node.args[0])
                 nodes[last.index].call = match.name
     return dataclasses.replace(cut, nodes=list(nodes.values()))
-
-
-def can_fold(match: Match) -> bool:
-    """The block runs where the batch norm did, so nothing may write in between."""
-    between = match.tape.nodes[match.node.index : match.output().index + 1]
-    bases = {match.node.args[0].base, *(node.base for node in (match.node, *match.chain))}
-    others = len(match.tape.readers(match.node)) > 1
-    writes = [node for node in between if bases.intersection(node.writes)]
-    return not match.unfoldable and all(node in match.chain and not others for node in writes)
 
 
 def _replaced(node: Node, kind: str, op: Any, source: Node) -> Node:

@@ -21,12 +21,15 @@ from ..support.data import digest
 from ..support.files import write_whole
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import is_wrapped_by_nncf, plain_path
+from .history import History
 from .nncf_models import compress, with_quantizers
-from .saved_graphs import Example, as_graph, fit_graph
+from .saved_graphs import Example, fit_graph, graph_of
 from .tensor_files import CHECKSUM, CONFIG_KEYS, read_tensors
 
-FORMAT_VERSION = 3
-"""A file has the lowest that it needs: 1 for NNCF's config, 2 for packed weights, 3 for a graph."""
+FORMAT_VERSION = 4
+"""A file has the lowest that it needs: 1 for NNCF's config, 2 for packed weights, 3 for a graph,
+and 4 for one that gives Python numbers."""
+HISTORY = "history"
 GRAPH = "graph"
 """In place of NNCF's config, so that earlier releases get as far as the version."""
 PACKED = "int4_group_size"
@@ -82,8 +85,14 @@ def read_checkpoint(
 
 def restore(model: nn.Module, checkpoint: Checkpoint, example: Example) -> nn.Module:
     """Load the weights into the model, after any quantizers that the checkpoint describes."""
-    if isinstance(checkpoint.nncf_config, Mapping) and GRAPH in checkpoint.nncf_config:
-        return _restore_graph(model, checkpoint, example)
+    config = checkpoint.nncf_config if isinstance(checkpoint.nncf_config, Mapping) else {}
+    model = (_restore_graph if GRAPH in config else _restore_weights)(model, checkpoint, example)
+    if HISTORY in config:
+        History.from_json(config[HISTORY]).attach_to(model)
+    return model
+
+
+def _restore_weights(model: nn.Module, checkpoint: Checkpoint, example: Example) -> nn.Module:
     if checkpoint.group_size is not None:
         if (inputs := example()) is None:
             raise ExtractionError(f"{checkpoint.path} holds packed weights: pass example_inputs.")
@@ -123,9 +132,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint, example: Example) -> nn.Mo
 def _restore_graph(model: nn.Module, checkpoint: Checkpoint, example: Example) -> GraphModel:
     fault = "cannot be loaded"
     try:
-        # In a mapped file they are not aligned, and kernels would then round otherwise.
-        tensors = {name: tensor.clone() for name, tensor in checkpoint.state.items()}
-        graph = GraphModel(checkpoint.nncf_config[GRAPH], tensors, None)
+        graph = GraphModel.from_json(checkpoint.nncf_config[GRAPH], checkpoint.state)
         fault = "does not fit the model"
         return fit_graph(model, graph, example)
     except Exception as error:
@@ -164,8 +171,11 @@ def write_checkpoint(
     """By `torch.save` if `pickled`, unless the name or a graph asks for safetensors."""
     version, described = (2, {PACKED: group_size}) if group_size else (1, _nncf_config(model))
     if described is None:
-        model = as_graph(model, example)
-        version, described, pickled = 3, {GRAPH: model.stored_graph}, False
+        model, pickled = graph_of(model, example), False
+        described = {GRAPH: (graph := model.to_json())}
+        version = 4 if "numbers" in graph["tape"] else 3
+    if (history := History.of(model)) != History():
+        described = {**described, HISTORY: history.to_json()}
     state, config = {k: x.cpu() for k, x in model.state_dict().items()}, json.dumps(described)
     checksum = {CHECKSUM: _checksum(state, json.loads(config))}
     if path.suffix == ".safetensors" or not pickled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -167,6 +168,8 @@ def program_without_branches(model: Model, example_inputs: Inputs) -> Program:
         return tensors_in(Region(*select(program, [""], [""]).cuts())(*inputs))
 
     program = program_of(model, example_inputs, audited=True)
+    if program.is_without_branches:
+        return program
     recorder: Callable[[Inputs], Program] = record
     if branches(program):
         with ignoring(ExtractionError, ValueError):
@@ -177,8 +180,10 @@ def program_without_branches(model: Model, example_inputs: Inputs) -> Program:
                 if all(is_close(y, truth, rounds=bool(program.quantizers)) for y, truth in pairs):
                     program, recorder = plain, record_plainly
     idle = idle_size_tests(program, example_inputs, recorder)
-    program.tape.guards = [guard for guard in program.tape.guards if guard not in idle]
-    return program
+    if idle:
+        guards = [guard for guard in program.tape.guards if guard not in idle]
+        program = Program.of(dataclasses.replace(program.tape, guards=guards), program.source)
+    return dataclasses.replace(program, is_without_branches=True)
 
 
 def source_of(model: Model) -> nn.Module:

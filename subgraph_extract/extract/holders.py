@@ -17,21 +17,24 @@ from ..ir.quantizer_call import QuantizerCall
 from ..ir.quantizers import QuantizerMatch
 from ..support.models import is_a, unwrap
 from .model_editor import Store
+from .placing import quantizer_tensors
 
 
 class FakeQuantizer(nn.Module):
     """Takes the place of a module that cannot hold a grid, and keeps its quantizer's name."""
 
-    def __init__(self, name: str, grid: Grid) -> None:
+    def __init__(self, name: str, grid: Grid, is_trainable: bool) -> None:
         super().__init__()
         self.given: Any = {"axis": grid.axis, "group_size": grid.group_size, "name": name}
-        self.register_buffer("scale", grid.scale.float().clone())
-        self.register_buffer("zero_point", grid.zero_point.int().clone())
-        self.register_buffer("limits", grid.zero_point.new_tensor([grid.qmin, grid.qmax]).long())
+        for key, tensor in quantizer_tensors(grid).items():
+            self.register_buffer(key, tensor)
+        if is_trainable:
+            self.scale: Tensor = nn.Parameter(self.scale)
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        return fake_quant.placed_quantize(x, **self._buffers, **self.given)  # type: ignore[arg-type]
+        tensors: Any = {key: getattr(self, key) for key in ("scale", "zero_point", "limits")}
+        return fake_quant.placed_quantize(x, **tensors, **self.given)
 
 
 def replace(store: Store, match: QuantizerMatch, grid: Grid | None, swaps_modules: bool) -> None:
@@ -46,9 +49,8 @@ def replace(store: Store, match: QuantizerMatch, grid: Grid | None, swaps_module
         module = _module_of(store, match.tape, site)
         if module is None or not swaps_modules:
             raise _not_held(match, "no module of its own holds it")
-        _swap(
-            store, module, nn.Identity().eval() if grid is None else FakeQuantizer(match.name, grid)
-        )
+        new = nn.Identity() if grid is None else FakeQuantizer(match.name, grid, match.is_trainable)
+        _swap(store, module, new.eval())
 
 
 def _turn_off(store: Store, tape: Tape, site: QuantizerCall) -> bool:

@@ -1,19 +1,18 @@
-"""`place`: a copy of a model with other quantizers."""
+"""Turns a placement into a model: the way out of every step, and `place` itself."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+import copy
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
 from ..errors import ExtractionError
 from ..frontends import result_of
 from ..frontends.sandbox import positional_names
-from ..ir import codec
 from ..ir.graph_model import GraphModel
 from ..ir.grid import Grid
-from ..ir.node import Tape
 from ..ir.program import Program
 from ..ir.selection import select
 from ..support.data import ordered_inputs
@@ -23,8 +22,13 @@ from ..support.models import EXAMPLE, copy_of, unwrap
 from ..support.signature import Signature
 from ..support.state import grad_mode, under
 from .extraction import program_without_branches, source_of
-from .placement import Edge, Entry, Placement, apply
+from .history import History
+from .placement import Edge, Edit, Entry, Placement
+from .placing import edited
 from .write_back import write_edits
+
+Examples = Mapping[Program, Inputs]
+"""Of one model: each way through it, with the inputs that it was recorded on."""
 
 
 @on_out_of_memory("the example's batch size")
@@ -41,41 +45,63 @@ def place(
         isinstance(x, Grid | None) for x in placement.values()
     ):
         raise ExtractionError("placement must be a dict of Grids, or None, by name.")
-    program = program_without_branches(source_of(model), example_inputs)
-    entries = [x for key, grid in placement.items() for x in _entries(program, key, grid)]
-    return placed(program, Placement(entries), example_inputs)
+    program = program_without_branches(source := source_of(model), example_inputs)
+    edit = Edit([x for key, grid in placement.items() for x in _entries(program, key, grid)])
+    return placed(source, {program: example_inputs}, Placement(History.of(source), (edit,)))
 
 
-def placed(program: Program, placement: Placement, example: Inputs) -> nn.Module:
-    """In the source's own kind if its toolkit can hold that, and otherwise as a `GraphModel`."""
-    only_grids = all(not x.edges and x.value is None for x in placement.entries)
-    if only_grids and not (placement.tensors or placement.opened):
+def placed(model: Model, recordings: Examples, placement: Placement) -> Any:
+    """Of the model's own kind if its toolkit can store the placement, and otherwise a graph."""
+    if not any(edit.needs_a_graph for edit in placement.edits):
         with ignoring(ExtractionError):
-            edits = {entry.name: entry.grid for entry in placement.entries}
-            write_edits(result := copy_of(source_of(program)), edits, example, swaps_modules=False)
-            vars(result)[EXAMPLE] = program.tape.example
-            return result
-    return as_model(apply(program, placement), program, example)
+            return written_back(model, recordings, placement)
+    program, example = next(iter(recordings.items()))
+    return as_graph(program_without_branches(program, example), example, placement)
 
 
-def as_model(tape: Tape, origin: Program, example: Inputs) -> GraphModel:
-    """`tape` was made from `origin`'s. The result shares no memory with it."""
-    source, arguments = source_of(origin), as_arguments(example)
-    cut = select(origin, [""], [""]).cuts()[0]  # It refuses what cannot be replayed.
-    names, inputs = positional_names(type(inner := unwrap(source)).forward), origin.tape.inputs
-    ranks = [len(node.shape or ()) if cut.ranked or cut.sizes else None for node in inputs]
-    fixed = [list(cut.sizes.get(node, {}).items()) for node in inputs]
-    if isinstance(inner, GraphModel):
-        names = inner.input_signature.names
-    signature = Signature.of(list(names), arguments, ordered_inputs(source, example))
-    graph, tensors = codec.encode(tape)
-    spec = {
-        "tape": graph,
-        "signature": codec.encode_value(tuple(signature)),
-        "sizes": list(zip(ranks, fixed, strict=True)),
-    }
-    copies = {name: x.detach().as_subclass(Tensor).clone() for name, x in tensors.items()}
-    return GraphModel(spec, copies, result_of(source, example, origin.tape))
+def written_back(model: Model, recordings: Examples, placement: Placement) -> Any:
+    """A copy of the model, with the same keys in its `state_dict`."""
+    is_exported = isinstance(model, torch.export.ExportedProgram)
+    result = copy.deepcopy(model) if is_exported else copy_of(source_of(model))
+    left = _stored_edits(placement.edits)
+    for number, (program, inputs) in enumerate(recordings.items()):
+        names = [name for name in (*program.matches, *program.quantizers) if name in left]
+        if edits := {name: left.pop(name) for name in names}:
+            write_edits(result, edits, inputs, None if number else program, swaps_modules=False)
+    vars(result)[EXAMPLE] = next(iter(recordings)).tape.example
+    placement.history.attach_to(result)
+    return result
+
+
+def as_graph(program: Program, example: Inputs, placement: Placement | None = None) -> GraphModel:
+    """It shares no memory with the program's source."""
+    source = source_of(program)
+    placement = placement or Placement(History.of(source))
+    cut = select(program, [""], [""]).cuts()[0]  # It refuses what cannot be replayed.
+    is_ranked = cut.ranked or cut.sizes
+    sizes = [(len(x.shape or ()) if is_ranked else None, cut.sizes.get(x, {})) for x in cut.inputs]
+    inputs = ordered_inputs(source, example)
+    signature = Signature.of(argument_names(source), as_arguments(example), inputs)
+    tape = functools.reduce(edited, placement.edits or [Edit()], program).tape
+    graph = GraphModel(tape, signature, sizes, result_of(source, example, program.tape))
+    placement.history.attach_to(graph)
+    return graph
+
+
+def argument_names(model: nn.Module) -> list[str]:
+    if isinstance(inner := unwrap(model), GraphModel):
+        return inner.input_signature.names
+    return list(positional_names(type(inner).forward))
+
+
+def _stored_edits(edits: Sequence[Edit]) -> dict[str, Any]:
+    """As `write_back` takes them. A block with new scales brings its own grid."""
+    merged: dict[str, Any] = {}
+    for edit in edits:
+        merged |= {entry.name: entry.grid for entry in edit.quantizers} | dict(edit.layers)
+        for name in [name for name, block in edit.layers.items() if block.requantized]:
+            merged.pop(f"{name}.weight", None)
+    return merged
 
 
 def _entries(program: Program, key: Any, grid: Grid | None) -> list[Entry]:
@@ -91,9 +117,6 @@ def _entries(program: Program, key: Any, grid: Grid | None) -> list[Entry]:
     places = [name for name in names if not program.find_quantizer(name)]
     nodes = [site.node for match in old for site in match.sites]
     nodes += [node for name in places for node in program.names.resolve(name).outputs or ()]
-    first = Entry(
-        old[0].name if old else f"{nodes[0].name}/placed/0",
-        grid,
-        tuple(Edge(x.name) for x in nodes),
-    )
-    return [first, *(Entry(match.name, None) for match in old[1:])]
+    name = old[0].name if old else f"{nodes[0].name}/placed/0"
+    shared = Entry(name, grid, tuple(Edge(node.name) for node in nodes))
+    return [shared, *(Entry(match.name, None) for match in old[1:])]

@@ -4,40 +4,32 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
-from ..errors import ExtractionError, GuardError, suggest
+from ..errors import ExtractionError, suggest
 from ..ir import ops
 from ..ir.cut import Cut
-from ..ir.interpreter import Cursor, Interpreter, Values, evaluate, run_node
+from ..ir.interpreter import Interpreter, evaluate
 from ..ir.node import Depends, Node, ancestors
-from ..ir.quantizer_kinds import FORMATS, Format
-from ..released import Versioned
+from ..ir.rewriter import Rewriter
+from ..ir.tape_module import TapeModule
 from ..support.models import owner_of
-from ..support.trees import map_leaves, named_tensors, tensors_in
+from ..support.trees import named_tensors, tensors_in
 
 
-class Region(Versioned, nn.Module):
-    """Holds its tensors under the source's paths. They are frozen until `requires_grad_()`.
-
-    A second cut takes more inputs, and is run when those are given.
-    """
+class Region(TapeModule):
+    """A second cut takes more inputs, and is run when those are given."""
 
     def __init__(self, *cuts: Cut) -> None:
         super().__init__()
-        self._held: dict[int, Sequence[str]] = {}
-        self._untrainable = ""
-        self._cuts = [self._detach(cut) for cut in cuts]
-        self._interpreters = [Interpreter(cut.nodes, cut.outputs) for cut in self._cuts]
+        rewriter, paths = Rewriter(), dict[int, Sequence[str]]()
+        self._take([self._detach(cut, rewriter, paths) for cut in cuts])
         floats = (n.dtype for n in cuts[0].inputs if n.dtype and n.dtype.is_floating_point)
         self._dtype = next(floats, None)
-        super().train(False)
 
     @property
     def input_names(self) -> list[str]:
@@ -48,36 +40,8 @@ class Region(Versioned, nn.Module):
         return list(self._cuts[-1].output_names)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        inputs = tuple(self._bind(inputs, named))
-        choice = 0 if len(inputs) == len(self._cuts[0].inputs) else -1
-        cut, interpreter = self._cuts[choice], self._interpreters[choice]
-        _check_shapes(cut, inputs)
-        given = zip(cut.inputs, inputs, strict=True)
-        cursor = Cursor({node.index: interpreter.private(node, x) for node, x in given})
-        interpreter.run(cursor, functools.partial(self._compute, interpreter, inputs[0]))
-        results = [cursor.values[node.index] for node in cut.outputs]
-        if self._untrainable:
-            for result in results:
-                if isinstance(result, Tensor) and result.requires_grad:
-                    result.register_hook(self._refuse_training)
+        results = self._run(self._bind(inputs, named))
         return results[0] if len(results) == 1 else tuple(results)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        if requires_grad and self._untrainable:
-            self._refuse_training()
-        if requires_grad and (node := _integer_barrier(self._cuts[0])):
-            raise ExtractionError(
-                f"This region cannot be trained: {node.name!r} makes integers, through which no "
-                "gradient passes. Extract it from the prepared model, before convert_pt2e."
-            )
-        for parameter in self.parameters():
-            parameter.requires_grad_(requires_grad and parameter.is_floating_point())
-        return self
-
-    def train(self, mode: bool = True) -> Self:
-        """The region computes what the source did in eval mode, whatever its own mode."""
-        self.training = mode
-        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_nodes" in state:  # Version 0 had the parts of one cut.
@@ -112,104 +76,46 @@ class Region(Versioned, nn.Module):
             )
         return inputs
 
-    def _compute(self, interpreter: Interpreter, like: Tensor, node: Node, values: Values) -> Any:
-        if node.index in self._held:
-            held = self._look_up(node)
-            if node.kind == "module":
-                return run_node(node, values, held)
-            if node.op is None:
-                return interpreter.private(node, held)
-        if node.op is None:
-            return node.value
-        if node.names_device:
-            return run_node(node, values, functools.partial(self._follow, node.op, like))
-        if node.gradient == "stopped" and torch.is_grad_enabled():
-            with torch.no_grad():
-                return run_node(node, values)
-        return run_node(node, values)
-
-    def _look_up(self, node: Node) -> Any:
-        held = self
-        for name in self._held[node.index]:
-            held = getattr(held, name)
-        return held
-
-    def _follow(self, op: Any, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        """Make a call that names a device or a dtype follow the input's, as after `.to()`."""
-
-        def moved(value: Any) -> Any:
-            if isinstance(value, torch.dtype) and value == self._dtype and like.is_floating_point():
-                return like.dtype
-            return like.device if isinstance(value, torch.device) else value
-
-        args, kwargs = map_leaves((args, kwargs), moved)
-        return op(*args, **kwargs)
-
-    def _refuse_training(self, *_: Any) -> None:
-        raise ExtractionError(
-            f"This region cannot be trained: {self._untrainable}, so its gradient is unknown. "
-            "Train its layers' blocks instead."
-        )
-
-    def _detach(self, cut: Cut) -> Cut:
-        """Copies of the nodes that point to nothing else on the tape. Tensors go into `self`."""
-        listed, given = {node.index: node for node in cut.nodes}, set(cut.inputs)
-        needed = ancestors(
+    def _detach(self, cut: Cut, rewriter: Rewriter, paths: dict[int, Sequence[str]]) -> Cut:
+        """A copy that points to nothing on the tape. `paths` has where old nodes' tensors went."""
+        listed = {node.index: node for node in cut.nodes}
+        for node in cut.inputs:
+            rewriter.copy(node, kind="input", op=None, writes=(), value=None)
+        for node in ancestors(
             cut.guards + cut.outputs, lambda n: _is_leaf(listed.get(n.index)), listed
-        )
-        copies: dict[int, Node] = {}
-        for node in (*cut.inputs, *(n for n in needed if n not in given)):
-            leaf = node in given or _is_leaf(node)
-            parts = ((), {}, ()) if leaf else (node.args, node.kwargs, node.inputs)
-            args, kwargs, inputs = map_leaves(
-                parts, lambda x: copies[x.index] if isinstance(x, Node) else x
-            )
-            twin = dataclasses.replace(node, args=args, kwargs=kwargs, inputs=inputs, value=None)
-            copies[node.index] = twin
-            if leaf:
-                twin.op, twin.writes = None, ()
-            if node not in given:
-                self._adopt(node, twin)
-        return dataclasses.replace(
-            cut,
-            nodes=[copies[node.index] for node in needed if node not in given],
-            inputs=[copies[node.index] for node in cut.inputs],
-            outputs=[copies[node.index] for node in cut.outputs],
-            sizes={copies[node.index]: fixed for node, fixed in cut.sizes.items()},
-        )
+        ):
+            if node in cut.inputs:
+                continue
+            if not _is_leaf(node):
+                twin, held = rewriter.copy(node, value=None), node.op
+            else:
+                twin, held = rewriter.copy(node, op=None, writes=(), value=None), evaluate(node)
+                if node.op is not None:
+                    self._untrainable = f"{node.name!r} is a toolkit's own call, kept as its value"
+            if isinstance(held, Tensor | nn.Module):
+                paths[node.index] = paths.get(node.index) or self._hold(node, held)
+                twin.op, self._held[twin.index] = None, paths[node.index]
+            elif twin.op is None:
+                twin.value = held
+            elif isinstance(held, types.MethodDescriptorType | types.WrapperDescriptorType):
+                twin.op = _Method(held.__name__)
+        return rewriter.cut(cut)
 
-    def _adopt(self, node: Node, twin: Node) -> None:
-        is_new = node.index not in self._held
-        if node.kind == "module":
-            twin.op = None
-            if is_new:
-                module: Any = copy.deepcopy(node.op)
-                self._hold(node, node.call or "layer", module.requires_grad_(False))
-        elif _is_leaf(node):
-            if not isinstance(value := evaluate(node), Tensor):
-                twin.value = value
-            elif is_new:
-                value = value.detach().clone()
-                self._hold(node, node.name, nn.Parameter(value, False) if node.parameter else value)
-        elif isinstance(node.op, types.MethodDescriptorType | types.WrapperDescriptorType):
-            twin.op = _Method(node.op.__name__)
-        if node.gradient == "custom":
-            self._untrainable = f"{node.name!r} is inside a custom autograd.Function"
-        elif node.op is not None and _is_leaf(node):
-            self._untrainable = f"{node.name!r} is a toolkit's own call, kept as its value"
-
-    def _hold(self, node: Node, name: str, value: Any) -> None:
-        """Register a tensor or module under the source's path, or under a free name."""
+    def _hold(self, node: Node, value: Tensor | nn.Module) -> Sequence[str]:
+        """Registers a copy under the source's path, or under a free name."""
+        name = node.name if isinstance(value, Tensor) else node.call or "layer"
         path = name.replace("/", "_").split(".")
         owner, last = owner_of(self, ".".join(path))
         if not isinstance(owner, nn.Module) or last in dir(type(owner)) or hasattr(owner, last):
             owner, last = self, f"{'_'.join(path)}_{node.index}"
             path = [last]
-        if isinstance(value, nn.Module | nn.Parameter):
-            setattr(owner, last, value)
+        if isinstance(value, nn.Module):
+            setattr(owner, last, copy.deepcopy(value).requires_grad_(False))
+        elif node.parameter:
+            setattr(owner, last, nn.Parameter(value.detach().clone(), False))
         else:
-            owner.register_buffer(last, value)
-        self._held[node.index] = tuple(path)
+            owner.register_buffer(last, value.detach().clone())
+        return tuple(path)
 
 
 def cut_of(region: Region, inputs: int | None = None) -> Cut:
@@ -218,16 +124,16 @@ def cut_of(region: Region, inputs: int | None = None) -> Cut:
     twin = copy.deepcopy(cut, {id(node.op): node.op for node in cut.nodes})
     for node in twin.nodes:
         if node.kind == "module":
-            node.op = region._look_up(node)
+            node.op = region.look_up(node)
         elif node.index in region._held and node.op is None:
-            node.value = region._look_up(node).data
+            node.value = region.look_up(node).data
     return twin
 
 
 def held_by(region: Region) -> Iterator[tuple[Node, Any]]:
     """Each of its tensors and modules, with the node that it stands for."""
     nodes = {node.index: node for cut in region._cuts for node in cut.nodes if node.op is None}
-    return ((nodes[index], region._look_up(nodes[index])) for index in region._held)
+    return ((nodes[index], region.look_up(nodes[index])) for index in region._held)
 
 
 def bound_inputs(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
@@ -237,32 +143,8 @@ def bound_inputs(module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
     return (*args, *kwargs.values())
 
 
-def _integer_barrier(cut: Cut) -> Node | None:
-    """A real quantizer that cuts a parameter off from the outputs, or leaves none to train."""
-
-    def has_parameters(nodes: list[Node]) -> bool:
-        return any(x.parameter and x.dtype and x.dtype.is_floating_point for x in nodes)
-
-    real = [x for x in cut.nodes if FORMATS.get(x.kind) is Format.TO_INTEGERS and x.depends]
-    is_cut_off = has_parameters(ancestors(real, _is_leaf)) or not has_parameters(cut.nodes)
-    return real[-1] if real and is_cut_off else None
-
-
 def _is_flag(value: Any) -> bool:
     return isinstance(value, bool | int | float | str)
-
-
-def _check_shapes(cut: Cut, inputs: Sequence[Tensor]) -> None:
-    for node, x in zip(cut.inputs, inputs, strict=True):
-        sizes = cut.sizes.get(node, {})
-        ranked = (cut.ranked or sizes) and node.shape is not None
-        wrong_rank = ranked and x.dim() != len(node.shape or ())
-        if wrong_rank or any(x.shape[axis] != size for axis, size in sizes.items()):
-            raise GuardError(
-                f"The code after {node.name!r} was recorded for shape {node.shape}, and may "
-                f"not hold for {tuple(x.shape)}. Pass all of the region's input_names, or extract "
-                "from the eager model with example inputs like this one."
-            )
 
 
 @dataclasses.dataclass(frozen=True)

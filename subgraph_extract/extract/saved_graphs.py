@@ -20,21 +20,19 @@ from ..support.models import EXAMPLE, device_of, unwrap
 from ..support.signature import example_of
 from ..support.trees import map_tensors
 from .extraction import program_of, program_without_branches, shapes_last_seen
-from .place import as_model
-from .placement import Placement, apply
+from .place import as_graph
 
 T = TypeVar("T")
 Example = Callable[[], Inputs]
 """Gives the user's inputs, or `None`. It is called only if they are needed."""
 
 
-def as_graph(model: nn.Module, example: Inputs) -> GraphModel:
+def graph_of(model: nn.Module, example: Inputs) -> GraphModel:
     if isinstance(inner := unwrap(model), GraphModel):
         return inner
 
     def record(inputs: Inputs) -> GraphModel:
-        program = program_without_branches(model, inputs)
-        return as_model(apply(program, Placement()), program, inputs)
+        return as_graph(program_without_branches(model, inputs), inputs)
 
     if example is not None:
         return record(example)
@@ -58,8 +56,8 @@ def fit_graph(architecture: nn.Module, graph: GraphModel, example: Example) -> G
         raise ExtractionError(f"Only one of them has a {kind} with a weight of shape {shape}.")
     if [x.shape for x in stored.tape.outputs] != [x.shape for x in program.tape.outputs]:
         raise ExtractionError("Their outputs differ in number or shape.")
-    result = result_of(architecture, inputs, program.tape)
-    return GraphModel(graph.stored_graph, graph.state_dict(), result)
+    graph.give_results_like(result_of(architecture, inputs, program.tape))
+    return graph
 
 
 def _with_inputs(

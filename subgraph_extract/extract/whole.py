@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from ..ir.node import Depends, Node
 from ..ir.program import Program
 from ..ir.rewriter import Rewriter, as_tape
 from .block import Block, folded
-from .build import bare_block, can_fold
+from .build import bare_block
 from .region import Region, cut_of
 
 
@@ -29,7 +31,7 @@ def with_every_block(program: Program, cut: Cut, batchnorm: str) -> Cut:
     for match in program.matches.values():
         if any(source.depends for source in match.node.inputs if source is not match.node.args[0]):
             continue
-        if match.norm and batchnorm == "folded" and can_fold(match):
+        if match.norm and batchnorm == "folded" and match.can_fold:
             blocks[match.output()] = match, "folded"
             if (
                 len(program.tape.readers(match.node)) == 1
@@ -40,7 +42,7 @@ def with_every_block(program: Program, cut: Cut, batchnorm: str) -> Cut:
         elif match.norm and batchnorm == "omitted":
             skipped_norms[match.output()] = match.output("omitted")
         blocks[match.node] = Match(match.tape, match.name, match.node, [], []), "frozen"
-    rewriter = Rewriter(cut)
+    rewriter = Rewriter(cut.inputs)
     for node in cut.nodes:
         if node in blocks:
             match, mode = blocks[node]
@@ -51,7 +53,7 @@ def with_every_block(program: Program, cut: Cut, batchnorm: str) -> Cut:
             rewriter.replace(node, Tensor.clone, rewriter[skipped_norms[node]])
         else:
             rewriter.copy(node)
-    return rewriter.finish()
+    return rewriter.cut(cut)
 
 
 def computed_constants(cut: Cut) -> list[Node]:
@@ -64,51 +66,30 @@ def computed_constants(cut: Cut) -> list[Node]:
 
 def _opened(cut: Cut) -> Cut:
     """With each block as a layer's call again, on a weight that shows its grid."""
-    rewriter = Rewriter(cut)
+    rewriter = Rewriter(cut.inputs)
     for node in cut.nodes:
         block = folded(node.op) if isinstance(node.op, Block) else None
         if block is None or block.pad is not None or block.batchnorm is not None:
             rewriter.copy(node)
             continue
-        weight = rewriter.add_constant(block.weight.data, f"{block.layer.name}.weight")
+        name, kind = block.layer.name, block.layer.kind
+        weight = rewriter.add_constant(node, f"{name}.weight", block.weight.data)
         if (grid := block.grid) is not None:
-            weight = _on_grid(rewriter, grid, weight)
-        bias = (
-            None
-            if block.bias is None
-            else rewriter.add_constant(block.bias.data, f"{block.layer.name}.bias")
-        )
-        x, kwargs = rewriter[node.args[0]], {"weight": weight, "bias": bias, **block.geometry}
-        inputs = (x, weight) if bias is None else (x, weight, bias)
-        fields = {
-            "kind": block.layer.kind,
-            "op": getattr(F, block.layer.kind),
-            "call": block.layer.name,
-        }
-        rewriter.copy(
-            node,
-            name=f"{block.layer.name}/{block.layer.kind}/0",
-            kwargs=kwargs,
-            inputs=inputs,
-            **fields,
-        )
-    return rewriter.finish()
+            weight = _on_grid(rewriter, node, grid, weight)
+        kwargs = {"weight": weight, "bias": None, **block.geometry}
+        if block.bias is not None:
+            kwargs["bias"] = rewriter.add_constant(node, f"{name}.bias", block.bias.data)
+        call = {"kind": kind, "op": getattr(F, kind), "kwargs": kwargs, "call": name}
+        rewriter.copy(node, {}, name=f"{name}/{kind}/0", **call)
+    return rewriter.cut(cut)
 
 
-def _on_grid(rewriter: Rewriter, grid: Grid, weight: Node) -> Node:
-    shape = weight.value.shape
-    sizes = [1 if grid.group_size else n for n in shape]
+def _on_grid(rewriter: Rewriter, at: Node, grid: Grid, weight: Node) -> Node:
+    sizes = [1 if grid.group_size else n for n in weight.value.shape]
     if grid.axis is not None:
         sizes[grid.axis] = grid.group_size or 1
-    parts = {"integers": grid.stored, "scale": grid.scale, "zero_point": grid.zero_point}
-    nodes = [rewriter.add_constant(value, f"{weight.name}_{key}") for key, value in parts.items()]
-    kwargs = {"scale": nodes[1], "zero_point": nodes[2], "qmin": grid.qmin, "qmax": grid.qmax}
-    kwargs |= {"block_size": sizes, "dtype": weight.dtype}
-    call = {"op": fake_quant.dequantize_blocks, "args": (nodes[0],), "kwargs": kwargs}
-    return rewriter.add(
-        weight,
-        kind="dequantize_blocks",
-        name=f"{weight.name}/dequantize/0",
-        inputs=tuple(nodes),
-        **call,
-    )
+    parts: Any = {"integers": grid.stored, "scale": grid.scale, "zero_point": grid.zero_point}
+    given: Any = {k: rewriter.add_constant(at, f"{weight.name}_{k}", x) for k, x in parts.items()}
+    given |= {"qmin": grid.qmin, "qmax": grid.qmax, "block_size": sizes, "dtype": weight.dtype}
+    name, integers = f"{weight.name}/dequantize/0", given.pop("integers")
+    return rewriter.add_call(at, weight, name, fake_quant.dequantize_blocks, integers, **given)

@@ -76,7 +76,8 @@ class Sandbox(Isolation):
         named = self._results(outputs, "")
         builder.tape.outputs = list(named.values())
         builder.tape.calls[""].output_names = list(named)
-        builder.tape.returns_numbers = bool(named_tensors(outputs, Symbol))
+        numbers = enumerate(named_tensors(outputs, (int, float)).values())
+        builder.tape.numbers = {n: x.source for n, x in numbers if isinstance(x, Symbol)}
         self.recorder.drew = self.snapshot.drew()
         return builder.finish()
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..errors import ExtractionError
 from ..support.inputs import Spec
@@ -21,19 +20,21 @@ Json = Any
 _NODE_FIELDS = ("name", "kind", "call", "base", "parameter", "names_device", "gradient")
 _CALL_FIELDS = ("name", "path", "parent", "builtin", "start", "stop", "input_names", "output_names")
 _SYMBOLS = (torch.dtype, torch.layout, torch.memory_format)
-_CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "Size": torch.Size}
+_CONTAINERS: dict[str, Any] = {"Size": torch.Size, "tuple": tuple, "list": list}
 
 
-def encode(tape: Tape) -> tuple[Json, dict[str, Tensor]]:
-    """The tensors go by their constants' names. A node's shape is found again by running it."""
-    tensors = {x.name: x.value for x in tape.nodes if x.op is None and isinstance(x.value, Tensor)}
+def encode(tape: Tape) -> Json:
+    """Of a tape that holds no tensors. A node's shape is found again by running it."""
+    for node in tape.nodes:
+        allowed.check_name(node.name)
+        allowed.check_arguments(node)
     nodes = [
         {
             **{key: getattr(node, key) for key in _NODE_FIELDS},
             "op": node.op and allowed.name_of(node),
             "depends": int(node.depends),
             "parts": encode_value([node.args, node.kwargs, node.inputs, node.writes]),
-            "value": None if node.op or node.name in tensors else encode_value(node.value),
+            "value": encode_value(node.value),
         }
         for node in tape.nodes
     ]
@@ -49,13 +50,13 @@ def encode(tape: Tape) -> tuple[Json, dict[str, Tensor]]:
         "rank_reads": tape.rank_reads,
         "baked_from": None if tape.baked_from == sys.maxsize else tape.baked_from,
         "same_padded": sorted(tape.same_padded),
-    }, tensors
+        **({"numbers": encode_value(tape.numbers)} if tape.numbers else {}),
+    }
 
 
-def decode(spec: Json, device: torch.device | None = None) -> Tape:
-    """Its constants have no tensors yet. Where its calls name a device, they name this one."""
+def decode(spec: Json) -> Tape:
     tape = Tape(rank_reads=list(spec["rank_reads"]), same_padded=set(spec["same_padded"]))
-    value_of = functools.partial(decode_value, nodes=tape.nodes, device=device)
+    value_of = functools.partial(decode_value, nodes=tape.nodes)
     for index, entry in enumerate(spec["nodes"]):
         node = Node(index, **{key: entry[key] for key in _NODE_FIELDS})
         node.args, node.kwargs, node.inputs, node.writes = value_of(entry["parts"])
@@ -70,7 +71,7 @@ def decode(spec: Json, device: torch.device | None = None) -> Tape:
         call.inputs, call.outputs, call.sized_inputs = value_of(entry["ends"])
     tape.inputs, tape.outputs, tape.guards = value_of(spec["ends"])
     tape.baked_from = sys.maxsize if spec["baked_from"] is None else spec["baked_from"]
-    tape.audited = True
+    tape.numbers, tape.audited = value_of(spec.get("numbers", ["dict"])), True
     return tape
 
 
@@ -83,13 +84,7 @@ def encode_value(value: Any) -> Json:
     if isinstance(value, Node):
         return ["node", value.index]
     if isinstance(value, list | tuple):
-        kind = (
-            "Size"
-            if isinstance(value, torch.Size)
-            else "list"
-            if isinstance(value, list)
-            else "tuple"
-        )
+        kind = next(name for name, x in _CONTAINERS.items() if isinstance(value, x))
         return [kind, *map(encode_value, value)]
     if isinstance(value, dict):
         return ["dict", *map(encode_value, value.items())]
@@ -110,13 +105,11 @@ def encode_value(value: Any) -> Json:
     )
 
 
-def decode_value(
-    value: Json, nodes: Sequence[Node] = (), device: torch.device | None = None
-) -> Any:
+def decode_value(value: Json, nodes: Sequence[Node] = ()) -> Any:
     if not isinstance(value, list):
         return value
     tag, *given = value
-    parts = [decode_value(part, nodes, device) for part in given]
+    parts = [decode_value(part, nodes) for part in given]
     if tag in _CONTAINERS:
         return _CONTAINERS[tag](parts)
     if tag == "torch" and isinstance(symbol := vars(torch)[parts[0]], _SYMBOLS):
@@ -127,7 +120,7 @@ def decode_value(
         "slice": lambda: slice(*parts),
         "complex": lambda: complex(*parts),
         "spec": lambda: Spec(*parts),
-        "device": lambda: device or torch.device("cpu"),
+        "device": lambda: torch.device("cpu"),
         "...": lambda: Ellipsis,
     }
     return makers[tag]()

@@ -1,24 +1,101 @@
-"""Where a runtime wants activations quantized, on a tape that has no such quantizer.
+"""A runtime's rules of fusion, and what they make of a tape.
 
 Integer work starts at the layers, and spreads through the operators that the runtime can run in
-integers, for as long as that leads to another layer. It reads the runtime's rules, and no others.
+integers, for as long as that leads to another layer.
 """
 
 from __future__ import annotations
 
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from ..deploy.runtime import Fusion
-from ..extract.build import can_fold
-from ..extract.placement import aliased_storages
+import torch
+from torch import Tensor
+
 from . import ops
+from .grid import Grid, is_signed_symmetric, per_scale
 from .layers import Match
-from .node import Depends, Node
+from .node import Depends, Node, Tape, aliased_storages
 from .program import Program
 from .quantizer_call import is_movement
 
+ACTIVATION_PRODUCTS = frozenset({"matmul", "bmm", "scaled_dot_product_attention"})
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3)}
 _JOINS = {"cat", "concat", "concatenate"}
+
+
+@dataclass(frozen=True)
+class QuantizerSpec:
+    """The grids that a kernel takes for one of its operands."""
+
+    qmin: int
+    qmax: int
+    symmetric: bool = False
+    """Whether the zero point must be 0."""
+    per_channel: bool = False
+
+    @property
+    def bits(self) -> int:
+        return (self.qmax - self.qmin).bit_length()
+
+    def admits(self, grid: Grid | None) -> bool:
+        if grid is None or grid.bits > self.bits or (grid.axis is not None) > self.per_channel:
+            return False
+        is_positive = grid.qmax <= self.qmax and not grid.zero_point.any()
+        return not self.symmetric or is_signed_symmetric(grid) or is_positive
+
+    def blank_grid(self, device: torch.device | None, shape: tuple[int, ...] = ()) -> Grid:
+        """Its range is yet to be fitted."""
+        scale = torch.ones(shape, device=device)
+        return Grid(scale, torch.zeros_like(scale).int(), self.qmin, self.qmax, None)
+
+    def weight_grid(self, weight: Tensor, axis: int | None) -> Grid:
+        """The symmetric one that just holds a weight."""
+        shape = () if axis is None else (weight.shape[axis],)
+        blank = dataclasses.replace(self.blank_grid(weight.device, shape), axis=axis)
+        peaks = per_scale(blank, weight.float().abs(), torch.amax)
+        return dataclasses.replace(blank, scale=(peaks / self.qmax).clamp(min=1e-20))
+
+
+UINT8, INT8 = QuantizerSpec(0, 255), QuantizerSpec(-128, 127, symmetric=True)
+INT8_WEIGHTS = QuantizerSpec(-127, 127, symmetric=True, per_channel=True)
+INT7_WEIGHTS = dataclasses.replace(INT8_WEIGHTS, qmin=-63, qmax=63)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """Which quantizers a runtime wants, and where, in the names of torch's calls."""
+
+    activations: QuantizerSpec = UINT8
+    depthwise_inputs: QuantizerSpec | None = None
+    """Where they may be other than the `activations`."""
+    weights: QuantizerSpec = INT8_WEIGHTS
+    fast_weights: QuantizerSpec = INT8_WEIGHTS
+    """Those that its fastest kernels take without saturating, where the file is served."""
+    layers: frozenset[str] = frozenset(ops.LAYERS)
+    """Those that run in integers, if their input is quantized."""
+    gives_integers: frozenset[str] = frozenset()
+    """Those whose output must be quantized too."""
+    operators: frozenset[str] = frozenset()
+    """Others that run in integers, if all their inputs and their output are quantized."""
+    keeps: frozenset[str] = frozenset()
+    """Others before which a quantizer that is there already may stay."""
+    shortcuts: bool = False
+    """Whether what is added to a layer's output should be quantized."""
+
+    def takes(self, layer: Match) -> bool:
+        """Whether a kernel can multiply by its weight's integers."""
+        grid = layer.layer.grid
+        fits = grid is not None and grid.bits <= self.weights.bits and grid.group_size is None
+        return fits and layer.node.kind in self.layers
+
+    def is_fed_integers(self, tape: Tape, node: Node) -> bool:
+        """Whether a quantizer before a call serves integer work."""
+        if role_of(node) == "move" or ops.clip_bounds(node):
+            return any(self.is_fed_integers(tape, reader) for reader in tape.readers(node))
+        return role_of(node) in self.layers | self.keeps
 
 
 @dataclass(eq=False)
@@ -63,22 +140,53 @@ def role_of(node: Node) -> str:
 
 
 def _is_over_positions(mean: Node) -> bool:
-    axes, rank = (
-        mean.kwargs.get("dim", mean.args[1:2] and mean.args[1]),
-        len(mean.args[0].shape or ()),
-    )
+    axes, rank = mean.kwargs.get("dim", [*mean.args, None][1]), len(mean.args[0].shape or ())
     return isinstance(axes, list | tuple) and rank == 4 and {axis % 4 for axis in axes} == {2, 3}
 
 
-def wanted_groups(program: Program, fusion: Fusion, layers: list[Match]) -> list[Group]:
-    """`layers` are those that can run in integers."""
-    return _Planner(program, fusion, layers).run()
+def wanted_groups(program: Program, fusion: Fusion) -> list[Group]:
+    """Where the runtime wants activations quantized, on a tape that has no such quantizer."""
+    return _Planner(program, fusion).run()
+
+
+def dependent_layers(program: Program, fusion: Fusion) -> dict[str, set[str]]:
+    """For each quantizer, the layers that need it to run in integers."""
+    found = defaultdict[str, set[str]](set)
+    usable = {
+        site.node: name
+        for name, match in program.quantizers.items()
+        if match.role == "activation" and (grid := match.quantizer.grid)
+        if grid.bits <= fusion.activations.bits
+        for site in match.sites
+    }
+    for layer in filter(fusion.takes, program.matches.values()):
+        entering = layer.node.args[0]
+        while entering not in usable and role_of(entering) == "move":
+            entering = data_inputs(entering)[0]
+        needed = [program.weight_quantizer(layer).name, usable.get(entering)]
+        if layer.node.kind in fusion.gives_integers:
+            leaving = _fused_readers(program.tape, layer.output(), ops.QUANTIZERS)
+            needed.append(next((usable[x] for x in leaving if x in usable), None))
+        for name in filter(None, needed if all(needed) else ()):
+            found[name].add(layer.name)
+    return found
+
+
+def _fused_readers(tape: Tape, node: Node, kinds: Collection[str] = ()) -> Iterator[Node]:
+    """A kernel's result, and the copies and ReLUs after it, which its range then implies."""
+    yield node
+    while len(readers := tape.readers(node)) == 1 and node not in tape.outputs:
+        low, high = ops.clip_bounds(node := readers[0]) or (1, -1)
+        if not (ops.is_identity(node) or low <= 0 <= high or node.kind in kinds):
+            return
+        yield node
 
 
 class _Planner:
-    def __init__(self, program: Program, fusion: Fusion, layers: list[Match]) -> None:
+    def __init__(self, program: Program, fusion: Fusion) -> None:
         self.tape, self.fusion = program.tape, fusion
-        self.layers = {match.node: match for match in layers}
+        self.layers = {x.node: x for x in program.matches.values() if fusion.takes(x)}
+        self.layer_outputs = {layer.output() for layer in self.layers.values()}
         self.aliased = aliased_storages(self.tape)
         self.groups: list[Group] = []
         self.on_grid: dict[Node, Group] = {}
@@ -107,16 +215,15 @@ class _Planner:
 
     def _layer(self, layer: Match) -> None:
         self._take(layer.node.args[0], layer.node, "a layer takes it as integers")
-        if layer.node.kind in self.fusion.gives_integers and (not layer.norm or can_fold(layer)):
+        if layer.node.kind in self.fusion.gives_integers and (not layer.norm or layer.can_fold):
             self._give(layer.output(), "an integer convolution must give integers")
 
     def _operator(self, node: Node, role: str) -> None:
         sources = data_inputs(node)
-        if role == "add" and self.fusion.shortcuts and node in self.feeding:
-            outputs = {layer.output() for layer in self.layers.values()}
-            if not outputs.isdisjoint(sources):
-                shortcut = min(sources, key=lambda x: (x in outputs, x.index))
-                self._take(shortcut, node, "a layer adds it as integers")
+        is_residual = role == "add" and not self.layer_outputs.isdisjoint(sources)
+        if is_residual and self.fusion.shortcuts and node in self.feeding:
+            shortcut = min(sources, key=lambda x: (x in self.layer_outputs, x.index))
+            self._take(shortcut, node, "a layer adds it as integers")
         if node not in self.needed or not any(x in self.on_grid for x in sources):
             return
         if node.base in self.aliased:
@@ -140,12 +247,7 @@ class _Planner:
         return self.entries[source]
 
     def _give(self, node: Node, reason: str) -> None:
-        """After any ReLU, which the quantizer's range then implies."""
-        while len(readers := self.tape.readers(node)) == 1 and node not in self.tape.outputs:
-            bounds = ops.clip_bounds(readers[0])
-            if not (ops.is_identity(readers[0]) or (bounds and bounds[0] <= 0 <= bounds[1])):
-                break
-            node = readers[0]
+        *_, node = _fused_readers(self.tape, node)
         if node.base not in self.aliased:
             self.on_grid[node] = group = self._new(reason)
             group.edges.append((node, None))

@@ -106,6 +106,15 @@ class Match:
             return "batch norm stays frozen: its axis is unknown without example_inputs"
         return ""
 
+    @property
+    def can_fold(self) -> bool:
+        """The block runs where the batch norm did, so nothing may write in between."""
+        between = self.tape.nodes[self.node.index : self.output().index + 1]
+        bases = {self.node.args[0].base, *(node.base for node in (self.node, *self.chain))}
+        others = len(self.tape.readers(self.node)) > 1
+        writes = [node for node in between if bases.intersection(node.writes)]
+        return not self.unfoldable and all(node in self.chain and not others for node in writes)
+
     @functools.cached_property
     def layer(self) -> Layer:
         assert self.weight.shape is not None

@@ -117,8 +117,8 @@ class Tape(Versioned):
     """From this position on, a plain number may be a size of the example in disguise."""
     untraced_values: bool = False
     """Whether values of the inputs reached Python code as plain numbers or arrays."""
-    returns_numbers: bool = False
-    """Whether Python numbers that come from the inputs stand beside the outputs."""
+    numbers: dict[int, Node] = field(default_factory=dict)
+    """The result's Python numbers that come from the inputs, by their place among all of them."""
     same_padded: set[int] = field(default_factory=set)
     """The convolutions whose padding was found to follow TensorFlow's formula."""
     disputed: dict[int, str] = field(default_factory=dict)
@@ -129,7 +129,8 @@ class Tape(Versioned):
     """The shapes and types of the example inputs."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"disputed": {}} | state)  # Version 0 had no audit.
+        state.pop("returns_numbers", None)
+        super().__setstate__({"disputed": {}, "numbers": {}} | state)  # Earlier versions lack them.
 
     @functools.cached_property
     def users(self) -> list[list[Node]]:
@@ -139,6 +140,11 @@ class Tape(Versioned):
             for source in node.inputs:
                 users[source.index].append(node)
         return users
+
+    @functools.cached_property
+    def overwritten(self) -> set[int]:
+        """The bases whose memory some node writes to."""
+        return {base for node in self.nodes for base in node.writes}
 
     def readers(self, node: Node) -> list[Node]:
         """The consumers that read a node's values, not just its size."""
@@ -203,6 +209,11 @@ def constants_of(node: Node) -> list[Node]:
     found = ancestors([node], lambda source: source.depends is Depends.DATA)
     held = [source for source in found if source.kind == "constant"]
     return sorted(held, key=lambda source: (-source.value.numel(), not source.parameter))
+
+
+def aliased_storages(tape: Tape) -> set[int]:
+    """The bases that are written through one tensor, and then read through another."""
+    return {node.base for node in tape.nodes if node.kind == "after"}
 
 
 def _address(op: Any) -> tuple[str, str] | None:

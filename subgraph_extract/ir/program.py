@@ -21,6 +21,8 @@ class Program:
     matches: dict[str, Match]
     """The layers by name, in execution order."""
     skipped: dict[str, str]
+    is_without_branches: bool = False
+    """Whether it was freed of the guards that make no difference."""
 
     @staticmethod
     def of(tape: Tape, source: nn.Module | None) -> Program:
@@ -42,6 +44,10 @@ class Program:
     def _quantizers_by_use(self) -> dict[tuple[Node, Node], QuantizerMatch]:
         return {use: match for match in self.quantizers.values() for use in match.uses}
 
+    @functools.cached_property
+    def _quantizers_by_label(self) -> dict[str, QuantizerMatch]:
+        return {match.label: match for match in self.quantizers.values()}
+
     def quantizer(self, name: str) -> QuantizerMatch:
         if (match := self.find_quantizer(name)) is None:
             known = [x for match in self.quantizers.values() for x in (match.name, match.label)]
@@ -50,8 +56,7 @@ class Program:
 
     def find_quantizer(self, name: str) -> QuantizerMatch | None:
         """By its name or its label."""
-        labelled = (match for match in self.quantizers.values() if match.label == name)
-        return self.quantizers.get(name) or next(labelled, None)
+        return self.quantizers.get(name) or self._quantizers_by_label.get(name)
 
     def weight_quantizer(self, layer: Match) -> QuantizerMatch:
         if (layer.node, layer.weight) not in self._quantizers_by_use:

@@ -14,7 +14,7 @@ from .find_quantizer import constant_grid, constant_site, site_at
 from .grid import Grid
 from .labels import label_of
 from .layers import Match
-from .node import Depends, Node, Tape
+from .node import Depends, Node, Tape, constants_of
 from .quantizer_call import QuantizerCall, size_of
 
 _NOT_CONFIRMED = "its scales vary in a way that no grid can, or its values do not lie on them"
@@ -58,13 +58,22 @@ class QuantizerMatch:
         return whole if size_of(used) < size_of(whole) else used
 
     @property
+    def is_trainable(self) -> bool:
+        """Whether its range comes from a parameter."""
+        site = self.sites[0]
+        if site.settings is None or site.parameters is None:
+            return False
+        held = (x.argument for x in site.settings(site.parameters) if x.key != "levels")
+        return any(
+            x.parameter for node in held if isinstance(node, Node) for x in constants_of(node)
+        )
+
+    @property
     def has_free_zero_point(self) -> bool:
         """A symmetric grid stays symmetric, even where its toolkit could store another."""
         grid = self.quantizer.grid
-        if grid is None or self.sites[0].node.kind in (
-            "symmetric_quantize",
-            "signed_scale_quantize",
-        ):
+        kinds = "symmetric_quantize", "signed_scale_quantize"
+        if grid is None or self.sites[0].node.kind in kinds:
             return False
         middle = (grid.qmin + grid.qmax + 1) // 2
         return bool(grid.zero_point.any() and (grid.zero_point != middle).any())

@@ -19,22 +19,24 @@ from ..analysis.layer_pair import LayerPair, target_of
 from ..analysis.positions import MaskFunction
 from ..analysis.probing import Probe
 from ..analysis.replay import unquantized
+from ..analysis.samples import Side
 from ..analysis.sqnr import SQNRMeter
+from ..analysis.workspace import MEMORY_BUDGET, Workspace
 from ..errors import ExtractionError, first_sentence
 from ..extract.block import Block
-from ..extract.extraction import source_of
 from ..extract.grid_edits import check_storable
+from ..extract.placement import Edit, Placement
 from ..report import Report, Row
 from ..support import ranks
-from ..support.data import Transform, batches
+from ..support.data import Transform
 from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
-from .calibrate import loading, with_progress
+from .calibrate import LAYER_STEPS
 from .gptq import USUAL_DAMPING
-from .layer_steps import LAYER_STEPS, Scales
-from .pipeline import Pipeline
+from .pipeline import Pipeline, check_is_quantized
 from .problem import Candidate
+from .step_scales import Scales
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
@@ -48,7 +50,7 @@ def allocate_bits(
     choices: Sequence[int] = (2, 3, 4, 5, 6, 8),
     transform: Transform = None,
     mask: MaskFunction = None,
-    memory_budget: int = 2**31,
+    memory_budget: int = MEMORY_BUDGET,
     progress: bool = True,
 ) -> Any:
     """A copy of the quantized model with other bits, and an `allocation_report`. Calibrate it next.
@@ -56,26 +58,37 @@ def allocate_bits(
     `average_bits` is over all the quantized weights of layers, each element counting once.
     """
     choices = _checked(choices, average_bits)
-    with loading(float_model, quantized_model, mask, memory_budget) as samples:
-        samples.load(batches(source_of(float_model), data, transform), None, augment=False)
-        pipeline = Pipeline(samples, None, memory_budget)
-        sizes, bits, fixed = _weights(pipeline, choices)
-        free = [name for name in sizes if name not in fixed]
-        spare = _spare_bits(sizes, bits, fixed, choices, average_bits)
-        for models in pipeline.routes:
-            models.quantized.overrides.on_activation = unquantized
-        options = {
-            x: _options(pipeline, x, choices) for x in with_progress(free, "Solving", progress)
-        }
-        signal, noise = _output_errors(pipeline, options)
-        costs = [[noise[name, width] for width in choices] for name in free]
-        chosen = dict(
-            zip(free, _knapsack(costs, [sizes[x] for x in free], choices, spare), strict=True)
-        )
-        for name, width in chosen.items():
-            grid = options[name][width][name].layer.grid
-            pipeline.edits |= {x.quantized.name: _block(x, grid) for x in pipeline.layers[name][1]}
-        pipeline.write(result := samples.copy_of(quantized_model))
+    workspace = Workspace(float_model, quantized_model, mask, memory_budget)
+    with workspace.loaded(data, None, transform, [Side.CHOOSE]):
+        check_is_quantized(workspace)
+        placement, report = allocated(workspace, workspace.start, average_bits, choices, progress)
+        result = workspace.model(placement, keeps_kind=True)
+    vars(result)["allocation_report"] = report
+    return result
+
+
+def allocated(
+    workspace: Workspace, placement: Placement, average: float, choices: list[int], progress: bool
+) -> tuple[Placement, Report]:
+    pipeline = Pipeline(workspace, placement, None)
+    sizes, bits, fixed = _weights(pipeline, choices)
+    free = [name for name in sizes if name not in fixed]
+    spare = _spare_bits(sizes, bits, fixed, choices, average)
+    for models in pipeline.pairs.values():
+        models.quantized.overrides.on_activation = unquantized
+    with workspace.store.reserving(pipeline.bytes_needed):
+        solving = ranks.with_progress(free, "Solving", progress)
+        options = {name: _options(pipeline, name, choices) for name in solving}
+    signal, noise = _output_errors(pipeline, options)
+    costs = [[noise[name, width] for width in choices] for name in free]
+    chosen = dict(
+        zip(free, _knapsack(costs, [sizes[x] for x in free], choices, spare), strict=True)
+    )
+    blocks = {
+        call.quantized.name: _block(call, options[name][width][name].layer.grid)
+        for name, width in chosen.items()
+        for call in pipeline.layers[name][1]
+    }
     rows: list[Row] = [
         {
             "name": name,
@@ -91,10 +104,8 @@ def allocate_bits(
         for name, size in sizes.items()
     ]
     average = sum(row["bits"] * row["weights"] for row in rows) / sum(sizes.values())
-    vars(result)["allocation_report"] = Report(
-        rows, pipeline.routes[0].skipped, average_bits=average
-    )
-    return result
+    report = Report(rows, workspace.routes[0].skipped, average_bits=average)
+    return placement.then(Edit(layers=blocks)), report
 
 
 def _checked(choices: Any, average_bits: Any) -> list[int]:
@@ -156,7 +167,7 @@ def _options(pipeline: Pipeline, name: str, choices: list[int]) -> dict[int, dic
     goal, grid = problem.goal, problem.current.grid
     assert grid is not None
     grids, dtype = [grid.replace(bits=width) for width in choices], goal.block.weight.dtype
-    ran = goal.fit(pipeline.examples(name, pipeline.samples.chosen(False), shortcuts=False))
+    ran = goal.fit(pipeline.examples(name, pipeline.fitted, shortcuts=False))
     floats = {x.block.layer.name: x.target for x in goal.calls}
     pipeline.override(name, {k: (x.weight.to(dtype), x.bias.to(dtype)) for k, x in floats.items()})
     if solver := ran and problem.equations.solver(USUAL_DAMPING):
@@ -174,18 +185,17 @@ def _output_errors(
     pipeline: Pipeline, options: dict[str, dict[int, dict[str, Block]]]
 ) -> tuple[float, dict[Hashable, float]]:
     signal, noise = 0.0, defaultdict[Hashable, float](float)
-    probes = {models: Probe(models) for models in pipeline.routes}
+    probes = {models: Probe(models) for models in pipeline.pairs.values()}
     for models, probe in probes.items():
         for name in options.keys() & models.calls:
             for match in (pair.quantized for pair in models.calls[name]):
                 for width, blocks in options[name].items():
                     block = blocks.get(match.name, blocks[name])
-                    probe.changes[match.node][name, width] = {
-                        "weight": block.weight,
-                        "bias": block.bias,
-                    }
-    for batch in pipeline.samples.judges():
-        probe, inputs = probes[batch.models], batch.models.inputs(pipeline.samples.inputs(batch))[1]
+                    tensors: Any = {"weight": block.weight, "bias": block.bias}
+                    probe.changes[match.node][name, width] = tensors
+    for batch in pipeline.workspace.samples.validation_batches(Side.CHOOSE):
+        probe = probes[pipeline.pairs[pipeline.workspace.route(batch)]]
+        inputs = probe.replay.inputs(batch.load())
         outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=False)
         signal += probe.signal(outputs, batch.mask)
         for key, error in errors.items():

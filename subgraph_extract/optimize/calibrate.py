@@ -1,35 +1,35 @@
 """Mends a quantized model, layer after layer, against its float twin."""
 
-from __future__ import annotations
+import importlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeVar
-
-from tqdm.auto import tqdm
-
-from ..analysis.agreement import warn_if_few
-from ..analysis.model_pair import TraceCache
+from ..analysis import wiring
+from ..analysis.outputs import warn_if_few
 from ..analysis.positions import MaskFunction
-from ..analysis.samples import Samples
+from ..analysis.samples import Side
+from ..analysis.sqnr import SQNRMeter
+from ..analysis.workspace import MEMORY_BUDGET, Run, Workspace
 from ..errors import check_choice, check_names
-from ..extract.extraction import source_of
+from ..extract.placement import Edit, Placement
 from ..report import Report, Row
 from ..support import ranks
-from ..support.data import Transform, batches
+from ..support.data import Transform
 from ..support.files import PathLike
-from ..support.inputs import Data, Inputs, Model
+from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
-from ..support.models import device_of
 from ..support.state import measuring
-from ..support.store import Store
+from . import STEPS
 from .journal import Journal
-from .judge import judge
-from .layer_steps import LAYER_STEPS, STEPS, Ranges, Scales
-from .pipeline import Pipeline
+from .pipeline import Pipeline, check_is_quantized
+from .problem import LayerStep
+from .ranges import with_better_ranges
 from .rows import undone
 
-T = TypeVar("T")
+LAYER_STEPS: dict[str, type[LayerStep]] = {
+    name: importlib.import_module(f".step_{name}", __package__).STEP for name in STEPS[1:]
+}
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
@@ -44,7 +44,7 @@ def calibrate(
     validation_data: Data = None,
     transform: Transform = None,
     mask: MaskFunction = None,
-    memory_budget: int = 2**31,
+    memory_budget: int = MEMORY_BUDGET,
     progress: bool = True,
     resume: PathLike | None = None,
 ) -> Any:
@@ -59,58 +59,82 @@ def calibrate(
     steps = check_names("steps", steps)
     for step in steps:
         check_choice("Each of steps", step, STEPS)
-    reference = source_of(float_model)
-    given = None if validation_data is None else batches(reference, validation_data, transform)
-    options = mask, memory_budget, progress, resume
-    fitted = batches(reference, data, transform)
-    result = calibrated(float_model, quantized_model, fitted, given, steps, layers, *options)
-    warn_if_few(result.calibration_report.summary, "validation_data", "_after")
+    workspace = Workspace(float_model, quantized_model, mask, memory_budget)
+    with workspace.loaded(data, validation_data, transform, [Side.CHOOSE]):
+        check_is_quantized(workspace)
+        options = {"steps": sorted(steps), "layers": layers, "budget": memory_budget}
+        journal, start = Journal(resume, workspace, **options), workspace.start
+        placement, rows = calibrated(workspace, start, steps, layers, journal, progress)
+        result = workspace.model(placement, keeps_kind=True)
+        runs = {start: workspace.calling(quantized_model), placement: workspace.calling(result)}
+        kept, report = if_better(workspace, runs, rows)
+        result = result if kept is placement else workspace.model(kept, keeps_kind=True)
+    warn_if_few(report.summary, "validation_data", "_after")
+    vars(result)["calibration_report"] = report
     return result
 
 
 def calibrated(
-    float_model: Model,
-    quantized_model: Model,
-    data: Iterator[Inputs],
-    validation: Iterator[Inputs] | None,
-    steps: Sequence[str],
+    workspace: Workspace,
+    placement: Placement,
+    steps: Collection[str],
     layers: Sequence[str] | None,
-    mask: MaskFunction,
-    memory_budget: int,
+    journal: Journal,
     progress: bool,
-    resume: PathLike | None,
-) -> Any:
-    """`calibrate`, on batches that were checked."""
-    with loading(float_model, quantized_model, mask, memory_budget) as samples:
-        layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
-        samples.load(data, validation, augment=Scales in layer_steps)
-        pipeline, rows = Pipeline(samples, layers, memory_budget), list[Row]()
-        options = {"steps": sorted(steps), "layers": pipeline.names, "budget": memory_budget}
-        journal, range_rows = Journal(resume, samples, **options), list[Row]()
-        if Ranges.name in steps:
-            ranges = Ranges(samples, None if layers is None else pipeline.names)
-            grids, range_rows = journal.keep("", ranges.solve)
-            pipeline.take_grids(grids)
-        for name in with_progress(pipeline.names if layer_steps else [], "Calibrating", progress):
+) -> tuple[Placement, list[Row]]:
+    """It only makes changes that the quantized model's toolkit can store."""
+    pipeline, rows, range_rows = Pipeline(workspace, placement, layers), list[Row](), list[Row]()
+    journal = journal.within(workspace.program(placement))
+    if "ranges" in steps:
+        chosen = None if layers is None else pipeline.names
+        placement, range_rows = with_better_ranges(workspace, placement, chosen, journal)
+        pipeline = Pipeline(workspace, placement, layers)
+    layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
+    with workspace.store.reserving(pipeline.bytes_needed):
+        if "scales" in steps:
+            pipeline.augment()
+        for name in ranks.with_progress(
+            pipeline.names * bool(layer_steps), "Calibrating", progress
+        ):
             rows += pipeline.fit_layer(name, layer_steps, journal)
-        rows = [pipeline.labelled(row) for row in rows + range_rows]
-        pipeline.write(result := samples.copy_of(quantized_model))
-        before, after, helps = judge(samples, result)
-        if not helps:
-            result, after, rows = samples.copy_of(quantized_model), before, list(map(undone, rows))
-    summary = before.summary("_before") | after.summary("_after") | samples.measured_on()
-    vars(result)["calibration_report"] = Report(rows, pipeline.routes[0].skipped, **summary)
-    return result
+    fitted_on = placement.history.fitted_on | workspace.samples.fitted()
+    placement = placement.then(
+        Edit(layers=pipeline.blocks), fitted_on=fitted_on, is_calibrated=True
+    )
+    return placement, rows + range_rows
 
 
-@contextlib.contextmanager
-def loading(
-    float_model: Model, quantized_model: Model, mask: MaskFunction, budget: int
-) -> Iterator[Samples]:
-    reference, quantized = source_of(float_model), source_of(quantized_model)
-    with ranks.together(device_of(quantized)), Store(budget) as store:
-        yield Samples(TraceCache(reference, quantized), store, mask)
+def if_better(
+    workspace: Workspace, runs: dict[Placement, Run], rows: list[Row]
+) -> tuple[Placement, Report]:
+    """The second placement, unless its outputs are worse than the first's. Also the report."""
+    (old, new), samples = runs, workspace.samples
+    batches = samples.validation_batches(Side.CHOOSE)
+    before, after = (workspace.score(run, batches) for run in runs.values())
+    outputs = ((x, y.node) for x in workspace.routes for y in x.quantized.outputs.values())
+    chooses_rows = any(node in route.routed for route, node in outputs)
+    if any(ranks.gather(chooses_rows)) or before.sqnr is None or after.sqnr is None:
+        is_worse = _last_layers_noise(workspace, new) > _last_layers_noise(workspace, old)
+    else:
+        is_worse = after.is_worse_than(before)
+    if is_worse:
+        new, after, rows = old, before, list(map(undone, rows))
+    summary = before.summary("_before") | after.summary("_after") | samples.measured_on(Side.CHOOSE)
+    return new, Report(rows, workspace.routes[0].skipped, **summary)
 
 
-def with_progress(items: list[T], title: str, shown: bool, unit: str = "layer") -> Iterable[T]:
-    return tqdm(items, title, unit=unit, disable=not shown or ranks.rank() > 0)
+def _last_layers_noise(workspace: Workspace, placement: Placement) -> float:
+    """Where the outputs cannot be compared, as a detector's often cannot, its heads can."""
+    meters: dict[str, SQNRMeter] = defaultdict(SQNRMeter)
+    for batch in workspace.samples.validation_batches(Side.CHOOSE):
+        models = workspace.pair(placement, workspace.route(batch))
+        first, second = models.start(batch.load())
+        pairs = {pair.quantized.node: pair for pair in models.pairs.values() if not pair.routed}
+        for node in wiring.last_layers(models.quantized.tape, pairs):
+            reference, block = pairs[node].blocks()
+            y = models.reference.output(first, pairs[node].reference.node)
+            actual = models.quantized.output(second, node)
+            if y is not None and actual is not None and y.shape == actual.shape:
+                expected = reference.after_layer(y.to(actual))
+                meters[node.name].add(block.after_layer(actual), expected)
+    return sum(ranks.gather(sum(x.noise / (x.signal or 1.0) for x in meters.values())))

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..extract.block import foldable_steps
-from ..extract.build import bare_block, can_fold
+from ..extract.build import bare_block
+from ..extract.history import Rescaling
 from ..extract.placement import Entry
 from ..ir import chain, ops
 from ..ir.grid import Grid
@@ -26,11 +28,12 @@ from ..ir.quantizers import QuantizerMatch
 
 
 class ChannelScales:
-    """It edits `weights` and `tensors`, which go into a placement."""
+    """It edits `weights`, `tensors` and `rescalings`, which go into a placement."""
 
     def __init__(self, program: Program, weights: dict[str, Entry]) -> None:
         self.program, self.tape, self.weights = program, program.tape, weights
         self.tensors: dict[tuple[str, str], Tensor] = {}
+        self.rescalings: dict[str, Rescaling] = defaultdict(Rescaling)
         self._producers = {match.output(): match for match in program.matches.values()}
 
     def move(self, match: QuantizerMatch) -> Grid | None:
@@ -58,10 +61,15 @@ class ChannelScales:
             scale * 1e-4, scale
         )
         self._amplify(producer, gains)
+        self._note(producer, Rescaling(outputs=gains))
         for consumer in filter(None, consumers):
             per_output = gains.repeat_interleave(consumer.op.channels // len(gains))
             self._scale_weight(consumer, 1 / per_output)
+            self._note(consumer, Rescaling(inputs=1 / gains))
         return Grid(scale, zero, grid.qmin, grid.qmax, None)
+
+    def _note(self, layer: Match, rescaling: Rescaling) -> None:
+        self.rescalings[layer.name] = self.rescalings[layer.name].then(rescaling)
 
     def _producer(self, node: Node) -> tuple[Match | None, float | None]:
         """Also the ceiling of any ReLU between, which the range must then imply."""
@@ -80,7 +88,7 @@ class ChannelScales:
             is_plain
             and is_private
             and self._owns_weight(match)
-            and (not match.norm or can_fold(match))
+            and (not match.norm or match.can_fold)
         )
         return (match if fits else None), ceiling
 
@@ -130,7 +138,7 @@ class ChannelScales:
         self.tensors[node.name, key] = otherwise * gains if old is None else (old * gains).to(old)
 
     def _scale_weight(self, layer: Match, gains: Tensor) -> None:
-        name, grid, _, value = entry = self.weights[f"{layer.name}.weight"]
+        name, grid, _, value, _ = entry = self.weights[f"{layer.name}.weight"]
         assert grid is not None and value is not None
         scale, zero = grid.scale * gains, grid.zero_point.expand(len(gains)).clone()
         grid = dataclasses.replace(grid, scale=scale, zero_point=zero, axis=0)

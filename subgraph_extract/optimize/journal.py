@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,42 +12,52 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..analysis.samples import Samples
+from ..analysis.workspace import Workspace
 from ..errors import ExtractionError
 from ..ir.grid import Grid
+from ..ir.program import Program
 from ..support import ranks
-from ..support.data import digest, tensors_of
+from ..support.data import digest
 from ..support.files import PathLike, write_whole
 from ..support.models import device_of
 from ..support.trees import map_leaves, tensors_in
 
-_VERSION, _RUN = 2, "run.json"
+_VERSION, _RUN = 3, "run.json"
 
 
 class Journal:
     """Without a folder, it keeps nothing. Each file appears whole or not at all."""
 
-    def __init__(self, folder: PathLike | None, samples: Samples, **options: Any) -> None:
+    def __init__(self, folder: PathLike | None, workspace: Workspace, **options: Any) -> None:
         self.folder = None if folder is None else Path(folder).expanduser()
-        self.device = device_of(samples.traces.models[1])
+        self.device = device_of(workspace.quantized.model)
+        self._scope = ""
         if self.folder is None:
             return
+        route, batches = workspace.routes[0], workspace.samples.batches
+        data = [digest([batch.side.name, batch.mask, batch.digests]) for batch in batches]
         run = {
             "version": _VERSION,
             "options": json.dumps(options, default=list),
-            "model": digest(_model_parts(samples)),
-            "data": sorted(x for each in ranks.gather(_data_digests(samples)) for x in each),
+            "model": [digest(_parts(x.program)) for x in (route.reference, route.quantized)],
+            "data": sorted(x for each in ranks.gather(data) for x in each),
         }
         _check(self.folder, run)
         if ranks.gather(ranks.rank())[0] == ranks.rank():
             self.folder.mkdir(parents=True, exist_ok=True)
             write_whole(self.folder / _RUN, lambda file: file.write(json.dumps(run).encode()))
 
+    def within(self, program: Program) -> Journal:
+        """For work that starts from this placement of the model."""
+        scoped = copy.copy(self)
+        scoped._scope = ranks.gather(digest(_parts(program)))[0] if self.folder else ""
+        return scoped
+
     def keep(self, key: str, work: Callable[[], Any]) -> Any:
         """The result of the work, which is done only once. It is JSON, with tensors and grids."""
         if self.folder is None:
             return work()
-        path = self.folder / f"{digest([key])[:16]}.safetensors"
+        path = self.folder / f"{digest([self._scope, key])[:16]}.safetensors"
         if all(ranks.gather(path.is_file())):
             return self._read(path)
         result, tensors = work(), dict[str, Tensor]()
@@ -92,22 +103,14 @@ def _check(folder: Path, run: dict[str, Any]) -> None:
         )
 
 
-def _model_parts(samples: Samples) -> Iterator[Any]:
-    for program in next(iter(samples.examples)).programs:
-        for node in program.tape.nodes:
-            yield node.name, node.kind, map_leaves((node.args, node.kwargs), _as_anywhere)
-            yield from tensors_in(node.value) if node.op is None and not node.depends else ()
-        for match in program.quantizers.values():
-            yield (grid := match.quantizer.grid) and (grid.qmin, grid.qmax)
+def _parts(program: Program) -> Iterator[Any]:
+    for node in program.tape.nodes:
+        yield node.name, node.kind, map_leaves((node.args, node.kwargs), _as_anywhere)
+        yield from tensors_in(node.value) if node.op is None and not node.depends else ()
+    for match in program.quantizers.values():
+        yield (grid := match.quantizer.grid) and (grid.qmin, grid.qmax)
 
 
 def _as_anywhere(argument: Any) -> Any:
     """A run may be resumed on another device."""
     return None if isinstance(argument, torch.device) else argument
-
-
-def _data_digests(samples: Samples) -> list[str]:
-    return [
-        digest([batch.held_out, batch.mask, *tensors_of(samples.inputs(batch))])
-        for batch in samples.batches
-    ]

@@ -10,9 +10,10 @@ from torch import Tensor
 from ..analysis.outputs import OutputMeter
 from ..analysis.probing import Probe
 from ..analysis.replay import OnActivation
-from ..analysis.samples import Batch, Samples
+from ..analysis.samples import Batch, Side
 from ..errors import ExtractionError, first_sentence
 from ..extract.grid_edits import check_storable
+from ..extract.placement import Edit, Entry
 from ..ir.grid import Grid, is_same
 from ..ir.program import Program
 from ..ir.quantizers import QuantizerMatch
@@ -22,16 +23,21 @@ from .histogram import Histogram, by_scale
 from .rows import report_row
 
 
+def with_better_ranges(workspace, placement, layers, journal):
+    grids, rows = journal.keep("", Ranges(workspace, placement, layers).solve)
+    return placement.then(Edit([Entry(k, x) for k, x in grids.items()])), rows
+
+
 class Ranges:
     """From the float model's activations. It is of the whole model, and comes before the others."""
 
     name = "ranges"
 
-    def __init__(self, samples: Samples, layers: Collection[str] | None) -> None:
+    def __init__(self, workspace, placement, layers: Collection[str] | None) -> None:
         """With `layers`, only for the quantizers that feed those."""
-        self.samples = samples
+        self.samples, self.w, self.p = workspace.samples, workspace, placement
         found: dict[str, tuple[Program, QuantizerMatch]] = {}
-        for _, program in (models.programs for models in samples.examples):
+        for program in (workspace.program(placement, x) for x in workspace.routes):
             for name, match in program.quantizers.items():
                 is_wanted = layers is None or not set(match.layers).isdisjoint(layers)
                 if match.role == "activation" and is_wanted:
@@ -56,9 +62,9 @@ class Ranges:
                 rows[name] = report_row(name, "", [f"ranges: {first_sentence(error)}"])
         if not grids:
             return {}, list(rows.values())
-        originals = [batch for batch in self.samples.chosen(False) if not batch.augmented]
+        originals = self.samples.on(Side.FIT)
         fitted = self._histograms(grids, originals)
-        judged = self._histograms(grids, self.samples.judges())
+        judged = self._histograms(grids, self.samples.validation_batches(Side.CHOOSE))
         new = {x: fitted[x].best_grid(self.quantizers[x][1].has_free_zero_point) for x in grids}
         new = {name: grid for name, grid in new.items() if not is_same(grid, grids[name])}
         before, after = self._outputs_with([{}, new])
@@ -68,23 +74,25 @@ class Ranges:
             steps, notes = (self.name, []) if name in kept else ("", [f"ranges: {why}"])
             sqnrs = judged[name].sqnr(grid), judged[name].sqnr(kept.get(name, grid))
             rows[name] = report_row(name, steps, notes, None, None, *sqnrs)
+        for name in rows:
+            rows[name]["label"] = self.quantizers[name][1].label
         return kept, [rows[name] for name in self.quantizers]
 
     @functools.cached_property
     def _probes(self) -> dict[object, Probe]:
-        return {models: Probe(models) for models in self.samples.examples}
+        return {x: Probe(self.w.pair(self.p, x)) for x in self.w.routes}
 
     def _outputs_with(self, choices: list[dict[str, Grid]]) -> list[OutputMeter]:
         """With float weights, and each of these sets of new grids for the activations."""
-        meters = [OutputMeter() for _ in choices]
-        for batch in self.samples.judges():
-            reference, probe = batch.models.reference, self._probes[batch.models]
-            first, second = batch.models.inputs(self.samples.inputs(batch))
-            expected = reference(first)
-            for meter, grids in zip(meters, choices, strict=True):
-                actual = probe.run(second, on_activation=on_grids(grids))
-                meter.add(reference.outputs, actual, expected, batch.mask)
-        return [OutputMeter(ranks.gather(meter)) for meter in meters]
+
+        def run(grids, batch):
+            probe = self._probes[self.w.route(batch)]
+            return probe.run(probe.replay.inputs(batch.load()), on_activation=on_grids(grids))
+
+        return [
+            self.w.score(functools.partial(run, x), self.samples.validation_batches(Side.CHOOSE))
+            for x in choices
+        ]
 
     def _histograms(self, grids: dict[str, Grid], batches: list[Batch]) -> dict[str, Histogram]:
         histograms = {name: Histogram(grid) for name, grid in grids.items()}
@@ -95,9 +103,9 @@ class Ranges:
             return x.clone()
 
         for batch in batches:
-            inputs = batch.models.inputs(self.samples.inputs(batch))[1]
+            inputs = self.w.route(batch).quantized.inputs(batch.load())
             observer = functools.partial(observe, batch.mask)
-            self._probes[batch.models].run(inputs, on_activation=observer)
+            self._probes[self.w.route(batch)].run(inputs, on_activation=observer)
         for histogram in histograms.values():
             histogram.close()
         return histograms

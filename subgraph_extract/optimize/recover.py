@@ -1,7 +1,5 @@
 """Widens the fewest quantizers that bring a model to an accuracy, and then calibrates it."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -10,29 +8,26 @@ from typing import Any, NamedTuple
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..analysis.agreement import warn_if_few
+from ..analysis.outputs import warn_if_few
 from ..analysis.positions import MaskFunction
-from ..analysis.samples import Samples
+from ..analysis.samples import Side
+from ..analysis.workspace import Workspace
 from ..deploy import runtimes
 from ..errors import ExtractionError
-from ..extract.extraction import program_without_branches, source_of
-from ..extract.place import placed
 from ..extract.placement import Placement
 from ..ir.program import Program
 from ..report import Report, Row
 from ..support import ranks
-from ..support.data import Transform, batches
+from ..support.data import Transform
 from ..support.files import PathLike
 from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
-from ..support.models import was_calibrated
 from ..support.state import measuring
-from .calibrate import calibrated, loading
+from .calibrate import calibrated, if_better
 from .journal import Journal
 from .targets import Score, Target, chosen_target
 from .widening import Widening
 
-_BUDGET, _MOST_HELD_OUT = 2**31, 64
 _SAFETY = 0.2
 """A round aims this far below the error that is allowed, as a logarithm."""
 _CLEARLY = 1.0
@@ -64,61 +59,71 @@ def recover(
     it returns the best model, and the report's `reached` is false.
     """
     make_target = chosen_target(agreement, output_sqnr, metric, max_drop)
-    fusion, reference = runtime and runtimes.named(runtime).fusion, source_of(float_model)
-    with loading(float_model, quantized_model, mask, _BUDGET) as samples:
-        given = None if validation_data is None else batches(reference, validation_data, transform)
-        samples.load(batches(reference, data, transform), given, False, _MOST_HELD_OUT)
-        if not any(models.programs[1].quantizers for models in samples.examples):
+    if runtime is not None:
+        runtimes.named(runtime)
+    workspace = Workspace(float_model, quantized_model, mask)
+    with workspace.loaded(data, validation_data, transform, [Side.JUDGE, Side.CHOOSE]):
+        if not any(route.quantized.program.quantizers for route in workspace.routes):
             raise ExtractionError(
                 "The second model has no quantizer. Pass the float model first, then the other."
             )
         options = {"targets": [agreement, output_sqnr, max_drop], "runtime": runtime}
-        journal = Journal(resume, samples, **options)
-        search = _Search(samples, make_target(samples), journal, mask, progress)
-        best = search.run(lambda: Widening(samples, fusion or None))
-        summary = search.summary(best) | samples.measured_on()
-        rows = search.rows(best, counts_fusions=runtime is not None)
-    if validation_data is None and best is search.source and was_calibrated(best.model):
-        summary["measured_on"] += ", which an earlier calibration may have fitted"
-    warn_if_few(summary, "validation_data", "_after")
-    result = samples.copy_of(best.model) if best is search.source else best.model
-    vars(result)["recovery_report"] = Report(rows, runtime=runtime, **summary)
-    return result
+        journal = Journal(resume, workspace, **options)
+        recovery = Recovery(workspace, workspace.start, make_target(workspace), runtime, progress)
+        return recovery.finish(workspace.model(recovery.run(journal)))
 
 
 class _Trial(NamedTuple):
     widened: int
     """How many of the changes it has."""
-    model: nn.Module
+    placement: Placement
     score: Score
+    calibration: Report | None = None
 
 
-class _Search:
+class Recovery:
     """Each round widens the source anew, as calibrated layers make up for the old quantizers."""
 
     def __init__(
-        self, samples: Samples, target: Target, journal: Journal, mask: MaskFunction, shown: bool
+        self,
+        workspace: Workspace,
+        start: Placement,
+        target: Target,
+        runtime: str | None,
+        shown: bool,
     ) -> None:
-        self.samples, self.target, self.journal = samples, target, journal
-        self.mask, self.shown = mask, shown and ranks.rank() == 0
-        self.reference, model = samples.traces.models
-        self.source, self.trials = _Trial(0, model, target.score(model)), list[_Trial]()
-        self.obstacle = target.obstacle()
+        self.workspace, self.target, self.runtime = workspace, target, runtime
+        self.shown, self.obstacle = shown and ranks.rank() == 0, target.obstacle()
+        self.source = self.best = _Trial(0, start, target.score(start, workspace.replaying(start)))
+        self.trials: list[_Trial] = []
 
-    def run(self, rank: Callable[[], Widening]) -> _Trial:
+    def run(self, journal: Journal) -> Placement:
         self._say("as given", self.source)
         is_enough = self._is_enough(self.source)
         if is_enough and self.target.excess(self._judged(self.source)) < -_CLEARLY:
-            return self.source
-        self.widening = rank()
+            return self.source.placement
+        fusion = runtimes.named(self.runtime).fusion if self.runtime else None
+        self.widening = Widening(self.workspace, self.source.placement, fusion)
         for count in [0] if is_enough else self._counts():
-            self.trials.append(trial := self._try(count))
+            self.trials.append(trial := self._try(count, journal))
             self._say(f"{count} widened, and calibrated", trial)
-        if enough := list(filter(self._is_enough, self.trials)):
-            return min(enough, key=lambda trial: trial.widened)
-        return max([self.source, *self.trials], key=lambda trial: trial.score.value)
+        closest = max([self.source, *self.trials], key=lambda trial: trial.score.value)
+        enough = filter(self._is_enough, self.trials)
+        self.best = min(enough, key=lambda trial: trial.widened, default=closest)
+        return self.best.placement
 
-    def summary(self, best: _Trial) -> dict[str, Any]:
+    def finish(self, model: Any) -> Any:
+        """Gives the model of the best placement its reports, with figures from calls of itself."""
+        best, rows = self.best, [] if self.best is self.source else self._rows(self.best)
+        score = self.target.score(best.placement, self.workspace.calling(model))
+        summary = self._summary(best._replace(score=score)) | self.workspace.samples.measured_on()
+        warn_if_few(summary, "validation_data", "_after")
+        vars(model)["recovery_report"] = Report(rows, runtime=self.runtime, **summary)
+        if best.calibration is not None:
+            vars(model)["calibration_report"] = best.calibration
+        return model
+
+    def _summary(self, best: _Trial) -> dict[str, Any]:
         target, name = self.target, self.target.name
         reached = best.score.least >= target.goal
         return {
@@ -132,14 +137,12 @@ class _Search:
             **self.source.score.meter.summary("_before"),
             **best.score.meter.summary("_after"),
             "widened": best.widened,
-            "quantizers": len(next(iter(self.samples.examples)).programs[1].quantizers),
+            "quantizers": len(self.workspace.program(self.source.placement).quantizers),
             "calibrations": len(self.trials),
         }
 
-    def rows(self, best: _Trial, counts_fusions: bool) -> list[Row]:
+    def _rows(self, best: _Trial) -> list[Row]:
         """`gain` is in decibels of the outputs' SQNR, over the rows above."""
-        if best is self.source:
-            return []
         changes, rows = self.widening.changes[: best.widened], []
         sqnrs = [*self.widening.sqnrs(best.widened), best.score.meter.sqnr]
         facts = [(x.entry.name, x.match.label, x.title, len(x.layers)) for x in changes]
@@ -147,7 +150,7 @@ class _Search:
         for (name, label, change, lost), old, new in zip(facts, sqnrs, sqnrs[1:], strict=False):
             gain = None if old is None or new is None else new - old
             rows.append({"name": name, "label": label, "change": change, "gain": gain})
-            rows[-1] |= {"lost_fusions": lost} if counts_fusions else {}
+            rows[-1] |= {"lost_fusions": lost} if self.runtime else {}
         return rows
 
     def _counts(self) -> Iterator[int]:
@@ -182,17 +185,13 @@ class _Search:
         counts = range(low.widened + 1, len(self.widening.changes) + 1)
         return next((count for count in counts if noise(count) <= wanted), counts[-1])
 
-    def _try(self, count: int) -> _Trial:
-        samples, model = self.samples, self.source.model
-        fitted = [samples.inputs(batch) for batch in samples.chosen(held_out=False)]
-        if entries := [change.entry for change in self.widening.changes[:count]]:
-            example = next(iter(samples.examples.values()))
-            model = placed(program_without_branches(model, example), Placement(entries), example)
-        steps, folder = _steps(self.widening.program), self.journal.folder
-        options: Any = {"mask": self.mask, "progress": self.shown, "memory_budget": _BUDGET}
-        options["resume"] = folder and folder / f"{count}-widened"
-        model = calibrated(self.reference, model, iter(fitted), None, steps, None, **options)
-        return _Trial(count, model, self.target.score(model))
+    def _try(self, count: int, journal: Journal) -> _Trial:
+        workspace, widened = self.workspace, self.widening.placement(count)
+        steps = _steps(self.widening.program)
+        better, rows = calibrated(workspace, widened, steps, None, journal, self.shown)
+        runs = {placement: workspace.replaying(placement) for placement in (widened, better)}
+        kept, report = if_better(workspace, runs, rows)
+        return _Trial(count, kept, self.target.score(kept, runs[kept]), report)
 
     def _judged(self, trial: _Trial) -> float:
         """Where no model could be shown to reach the goal, the best guess has to do."""

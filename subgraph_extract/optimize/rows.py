@@ -18,6 +18,7 @@ def report_row(
 ) -> Row:
     return {
         "name": name,
+        "label": name,
         "steps": steps or "none",
         "changed": changed,
         "damping": damping,

@@ -33,3 +33,6 @@ class Bias(LayerStep):
     def _on_its_grid(self, bias: Tensor) -> Tensor:
         grid = self.layer.match.bias and constant_grid(self.layer.match.bias)
         return grid.snap(bias) if grid else bias
+
+
+STEP = Bias

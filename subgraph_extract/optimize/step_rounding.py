@@ -35,3 +35,6 @@ class Rounding(LayerStep):
         if self.layer.can_choose:
             return [USUAL_DAMPING, HEAVY_DAMPING]
         return [HEAVY_DAMPING if plenty < 0.5 else USUAL_DAMPING]
+
+
+STEP = Rounding

@@ -78,3 +78,6 @@ class Scales(LayerStep):
         if feeds_rectifier(goal.calls[0].pair.reference) and goal.blocking.count == 1:
             return goal.gains_for_spread(matrix, self.layer.centred)
         return goal.gains_for_peak(matrix) if goal.rows_per_column < FEW_ROWS else None
+
+
+STEP = Scales

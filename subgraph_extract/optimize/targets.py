@@ -11,17 +11,24 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from ..analysis.outputs import OutputMeter
+from ..analysis.outputs import Output, OutputMeter
 from ..analysis.positions import counted
-from ..analysis.samples import Batch, Samples
+from ..analysis.samples import Batch
+from ..analysis.workspace import Run, Workspace
 from ..errors import ExtractionError
+from ..extract.extraction import source_of
+from ..extract.placement import Placement
 from ..support import ranks
 from ..support.models import clone, set_eval
 from ..support.state import grad_mode, under
 
 _AGREEMENT_CONFIDENCE, _SQNR_CONFIDENCE = 0.85, 0.99
-"""With which a reached target holds on new data. Spare decibels are cheap; points are not."""
+"""Confidence level of each lower bound."""
 _RIVALS, _NEIGHBOURS, _MOST_ROWS, _RESAMPLES = 5, 16, 2048, 500
+Outputs = list[list[Tensor]]
+Meters = list[OutputMeter]
+Estimate = tuple[float, float]
+"""The best guess, and its lower bound."""
 
 
 class Score(NamedTuple):
@@ -40,20 +47,15 @@ class Target:
     rounds = 7
     """Of calibration. If none reaches the goal, one more is made with every change."""
 
-    def __init__(self, samples: Samples) -> None:
-        self.samples = samples
-        self.expected = {
-            batch: batch.models.float_outputs(samples.inputs(batch), batch.label)
-            for batch in samples.judges()
-        }
+    def __init__(self, workspace: Workspace, goal: float) -> None:
+        self.workspace, self.goal = workspace, goal
+        self.batches = workspace.samples.validation_batches()
 
-    def score(self, model: nn.Module) -> Score:
-        meters, outputs = list[OutputMeter](), []
-        for batch, expected in self.expected.items():
-            outputs.append(batch.models.quantized_outputs(self.samples.inputs(batch), model))
-            meters += _sample_by_sample(batch, outputs[-1], expected)
-        meters = _gathered(meters)
-        return Score(*self._estimate(model, outputs, meters), OutputMeter(meters))
+    def score(self, placement: Placement, run: Run) -> Score:
+        outputs = list(map(run, self.batches))
+        pairs = zip(self.batches, outputs, strict=True)
+        meters = _gathered([x for pair in pairs for x in self._sample_by_sample(*pair)])
+        return Score(*self._estimate(placement, outputs, meters), OutputMeter(meters))
 
     def excess(self, value: float) -> float:
         """The logarithm of how many times too large the error's power is, roughly."""
@@ -66,23 +68,29 @@ class Target:
     def facts(self) -> dict[str, Any]:
         return {}
 
-    def _estimate(
-        self, model: nn.Module, outputs: list[list[Tensor]], meters: list[OutputMeter]
-    ) -> tuple[float, float]:
+    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
         raise NotImplementedError
+
+    def _sample_by_sample(self, batch: Batch, actual: list[Tensor]) -> Iterator[OutputMeter]:
+        """Or all at once, if the outputs have no row for each."""
+        expected, described = self.workspace.expected(batch), self._described(batch)
+        has_rows = all(y.shape[:1] == (batch.size,) for y in (*actual, *expected))
+        for rows in [slice(n, n + 1) for n in range(batch.size)] if has_rows else [...]:
+            meter, mask = OutputMeter(), None if batch.mask is None else batch.mask[rows]
+            meter.add(described, [y[rows] for y in actual], [y[rows] for y in expected], mask)
+            yield meter
+
+    def _described(self, batch: Batch) -> dict[str, Output]:
+        return self.workspace.route(batch).reference.outputs
 
 
 class Sqnr(Target):
     name = "output_sqnr"
 
-    def __init__(self, samples: Samples, goal: float) -> None:
-        super().__init__(samples)
-        self.goal = goal
-
     def excess(self, value: float) -> float:
         return (self.goal - value) * math.log(10) / 10
 
-    def _estimate(self, model: Any, outputs: Any, meters: list[OutputMeter]) -> tuple[float, float]:
+    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
         if (sqnr := OutputMeter(meters).sqnr) is None:
             raise ExtractionError("The two models' outputs cannot be compared. Pass a metric.")
         each = [x.sqnr for x in meters if x.sqnr is not None and math.isfinite(x.sqnr)]
@@ -95,24 +103,24 @@ class Sqnr(Target):
 class Metric(Target):
     name, rounds = "metric", 5
 
-    def __init__(self, samples: Samples, metric: Callable[[Any], float], max_drop: float) -> None:
-        super().__init__(samples)
-        self.metric, self.max_drop, self.calls = metric, max_drop, 0
-        self.of_float = self._call(samples.traces.models[0])
-        self.goal = self.of_float - max_drop
+    def __init__(self, workspace: Workspace, metric: Callable[[Any], float], drop: float) -> None:
+        self.metric, self.max_drop, self.values = metric, drop, dict[Placement, float]()
+        self.of_float = self._call(workspace.reference.model)
+        super().__init__(workspace, self.of_float - drop)
 
     def excess(self, value: float) -> float:
         return _excess(self.of_float - value, self.max_drop)
 
     def facts(self) -> dict[str, Any]:
-        return {"float_metric": self.of_float, "metric_calls": self.calls}
+        return {"float_metric": self.of_float, "metric_calls": 1 + len(self.values)}
 
-    def _estimate(self, model: nn.Module, outputs: Any, meters: Any) -> tuple[float, float]:
-        return (value := self._call(model)), value
+    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
+        if placement not in self.values:
+            self.values[placement] = self._call(source_of(self.workspace.model(placement)))
+        return self.values[placement], self.values[placement]
 
     @under(grad_mode(False))
     def _call(self, model: nn.Module) -> float:
-        self.calls += 1
         value = self.metric(_copy_in_eval_mode(model))
         try:
             number = float(value)
@@ -131,15 +139,10 @@ class Agreement(Target):
 
     name = "agreement"
 
-    def __init__(self, samples: Samples, goal: float) -> None:
-        super().__init__(samples)
-        self.goal, found = goal, list[dict[str, Tensor]]()
-        for batch in samples.batches:
-            outputs = self.expected.get(batch) or batch.models.float_outputs(
-                samples.inputs(batch), batch.label
-            )
-            found.append({k: _best(y).values for k, y in _logits(batch, outputs).items()})
-        self.logits = _joined(found)
+    def __init__(self, workspace: Workspace, goal: float) -> None:
+        super().__init__(workspace, goal)
+        found = (self._logits(x, workspace.expected(x)) for x in workspace.samples.batches)
+        self.logits = _joined([{k: _best(y).values for k, y in x.items()} for x in found])
 
     def excess(self, value: float) -> float:
         return _excess(1 - value, 1 - self.goal)
@@ -150,9 +153,11 @@ class Agreement(Target):
                 return f"{len(logits)} samples are too few to show so high an agreement"
         return ""
 
-    def _estimate(
-        self, model: Any, outputs: list[list[Tensor]], meters: list[OutputMeter]
-    ) -> tuple[float, float]:
+    def _logits(self, batch: Batch, outputs: list[Tensor]) -> dict[str, Tensor]:
+        pairs = zip(self._described(batch).items(), outputs, strict=True)
+        return {name: counted(y, batch.mask).float().cpu() for (name, x), y in pairs if x.is_logits}
+
+    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
         summary = OutputMeter(meters).summary()
         if "agreement" not in summary:
             raise ExtractionError(
@@ -163,9 +168,10 @@ class Agreement(Target):
         if not self.logits or summary["agreement_count"] > _MOST_ROWS:
             return summary["agreement"], low
         theirs, errors = list[dict[str, Tensor]](), list[dict[str, Tensor]]()
-        for (batch, expected), actual in zip(self.expected.items(), outputs, strict=True):
-            best = {key: _best(y) for key, y in _logits(batch, expected).items()}
-            ours = {k: y.gather(1, best[k].indices) for k, y in _logits(batch, actual).items()}
+        for batch, actual in zip(self.batches, outputs, strict=True):
+            expected = self._logits(batch, self.workspace.expected(batch))
+            best = {key: _best(y) for key, y in expected.items()}
+            ours = {k: y.gather(1, best[k].indices) for k, y in self._logits(batch, actual).items()}
             theirs.append({key: x.values for key, x in best.items()})
             errors.append({key: ours[key] - x.values for key, x in best.items()})
         judged, moved = _joined(theirs), _joined(errors)
@@ -175,7 +181,7 @@ class Agreement(Target):
 
 def chosen_target(
     agreement: Any, output_sqnr: Any, metric: Any, max_drop: Any
-) -> Callable[[Samples], Target]:
+) -> Callable[[Workspace], Target]:
     """The arguments are checked at once, before any data is read."""
     if sum(x is not None for x in (agreement, output_sqnr, metric)) != 1:
         raise ExtractionError("Name one target: agreement, output_sqnr, or metric with max_drop.")
@@ -183,14 +189,14 @@ def chosen_target(
         raise ExtractionError("metric and max_drop go together: a score, and how far it may fall.")
     if agreement is not None:
         _check("agreement", agreement, "a share above 0, up to 1, such as 0.95", 1e-9, 1)
-        return lambda samples: Agreement(samples, agreement)
+        return lambda workspace: Agreement(workspace, agreement)
     if output_sqnr is not None:
         _check("output_sqnr", output_sqnr, "a number of decibels, such as 30", -1e9, 1e9)
-        return lambda samples: Sqnr(samples, output_sqnr)
+        return lambda workspace: Sqnr(workspace, output_sqnr)
     if not callable(metric):
         raise ExtractionError("metric must be a function, which takes a model and gives a score.")
     _check("max_drop", max_drop, "0 or more, in the metric's own units", 0, math.inf)
-    return lambda samples: Metric(samples, metric, max_drop)
+    return lambda workspace: Metric(workspace, metric, max_drop)
 
 
 def _copy_in_eval_mode(model: nn.Module) -> nn.Module:
@@ -210,8 +216,8 @@ def _excess(loss: float, allowed: float) -> float:
     return 2 * math.log(max(loss, allowed / 4, 1e-9) / max(allowed, 1e-9))
 
 
-def _expected_agreement(logits: Tensor, judged: Tensor, errors: Tensor) -> tuple[float, float]:
-    """Its mean and its lower bound, by a Bayesian bootstrap with Jeffreys' prior."""
+def _expected_agreement(logits: Tensor, judged: Tensor, errors: Tensor) -> Estimate:
+    """By a Bayesian bootstrap with Jeffreys' prior."""
     margins = [(x[:, 0] - x[:, 1]).nan_to_num() for x in (logits, judged)]
     distances = (margins[0][:, None] - margins[1]).abs()
     nearest = distances.topk(min(_NEIGHBOURS, len(judged)), largest=False).indices
@@ -227,23 +233,6 @@ def _expected_agreement(logits: Tensor, judged: Tensor, errors: Tensor) -> tuple
     prior = of_prior / 2
     draws = ((of_samples * chances).sum(1) + prior[:, 0]) / (of_samples.sum(1) + prior.sum(1))
     return float(agrees.mean()), float(draws.quantile(1 - _AGREEMENT_CONFIDENCE))
-
-
-def _sample_by_sample(
-    batch: Batch, actual: list[Tensor], expected: list[Tensor]
-) -> Iterator[OutputMeter]:
-    """Or all at once, if the outputs have no row for each."""
-    has_rows = all(y.shape[:1] == (batch.size,) for y in (*actual, *expected))
-    for rows in [slice(n, n + 1) for n in range(batch.size)] if has_rows else [...]:
-        meter, mask = OutputMeter(), None if batch.mask is None else batch.mask[rows]
-        ours, theirs = ([y[rows] for y in outputs] for outputs in (actual, expected))
-        meter.add(batch.models.reference.outputs, ours, theirs, mask)
-        yield meter
-
-
-def _logits(batch: Batch, outputs: list[Tensor]) -> dict[str, Tensor]:
-    pairs = zip(batch.models.reference.outputs.items(), outputs, strict=True)
-    return {name: counted(y, batch.mask).float().cpu() for (name, x), y in pairs if x.is_logits}
 
 
 def _best(logits: Tensor) -> Any:

@@ -1,88 +1,138 @@
-"""Gives each weight a grid that a runtime's kernels take, and keeps its integers if they can."""
+"""Gives each weight a grid that a runtime's kernels take, and keeps its integers if they can.
 
-from __future__ import annotations
+Those that would saturate get 7 bits, unless accuracy needs the eighth. A file stores such a weight
+as uint8, which is exact but slower.
+"""
 
 import dataclasses
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..deploy.runtime import Runtime
+from ..analysis.probing import Probe
+from ..analysis.samples import Side, first_samples
+from ..analysis.workspace import Workspace
 from ..extract.block import foldable_steps
 from ..extract.build import bare_block
-from ..extract.placement import Entry
+from ..extract.placement import Entry, Placement
+from ..ir import ops
 from ..ir.find_quantizer import unrounded
-from ..ir.grid import Grid, per_scale
+from ..ir.fusion import Fusion, QuantizerSpec
+from ..ir.grid import Grid
 from ..ir.interpreter import evaluate
 from ..ir.layers import Match
-from ..ir.program import Program
+from ..ir.node import Node
 from ..ir.quantizers import QuantizerMatch
+from ..support import ranks
+from ..support.tolerances import TIES_TOLERANCE
 
-
-class Weight(NamedTuple):
-    entry: Entry
-    reason: str
-    """Why its integers changed, if they did."""
+_PROBED_SAMPLES = 16
 
 
 def adapted_weights(
-    program: Program, runtime: Runtime, narrowed: Collection[str]
-) -> Iterator[Weight]:
-    """Biases become floats: a runtime rounds them by itself, to suit the new scales."""
+    workspace: Workspace, placement: Placement, fusion: Fusion
+) -> Iterator[tuple[Entry, str]]:
+    """Each with why its integers changed, if they did.
+
+    Biases become floats: a runtime rounds them by itself, to suit the new scales.
+    """
+    program, narrowed = (
+        workspace.program(placement),
+        _narrowed_weights(workspace, placement, fusion),
+    )
     for name, match in program.quantizers.items():
         if match.role == "activation" or (grid := match.quantizer.grid) is None:
             continue
         if any(used.shape != grid.integers().shape for _, used in match.uses):
             continue  # Layers use it in parts.
-        value = evaluate(match.tensor)
         if match.role == "bias":
-            yield Weight(Entry(name, None, value=value), "")
-        elif grid.group_size is None and grid.bits <= 8:
+            yield Entry(name, None, value=evaluate(match.tensor)), ""
+        elif grid.group_size is None and grid.bits <= fusion.weights.bits:
             layer = program.matches[match.layers[0]] if match.layers else None
-            if layer is not None or runtime.fusion.symmetric:
-                yield _adapted(match, grid, value, layer, name in narrowed)
+            if layer is not None or fusion.activations.symmetric:  # Then no table has a zero point.
+                yield _adapted(match, grid, layer, fusion, name in narrowed)
 
 
 def _adapted(
-    match: QuantizerMatch, grid: Grid, value: Tensor, layer: Match | None, is_narrowed: bool
-) -> Weight:
-    steps = grid.integers() - grid.broadcast(value)[1]
-    axis, top, reason = layer.op.output_axis if layer else grid.axis, 127, ""
+    match: QuantizerMatch, grid: Grid, layer: Match | None, fusion: Fusion, is_narrowed: bool
+) -> tuple[Entry, str]:
+    value, spec, reason = evaluate(match.tensor), fusion.weights, ""
+    steps, axis = _steps(grid), layer.op.output_axis if layer else grid.axis
     if is_narrowed:
-        top, reason = 63, "narrowed to 7 bits, as its kernels would saturate on x86 without VNNI"
+        spec = fusion.fast_weights
+        reason = f"narrowed to {spec.bits} bits, as its kernels would saturate on x86 without VNNI"
     elif grid.axis not in (None, axis):
         reason = "requantized with a scale for each output channel, as its kernels need"
-    elif steps.min() < -128 or steps.max() > 127:
+    elif not _fits(steps, spec):
         reason = "requantized without a zero point, as its kernels need"
-    elif _has_no_opposite(steps, grid, layer):
-        reason = "requantized within 127, so that a negative gain can go into its integers"
+    elif _has_no_opposite(steps, grid, layer, spec):
+        reason = f"requantized within {spec.qmax}, so that a negative gain can go into its integers"
     if reason:
-        value = unrounded(match.tensor)  # type: ignore[arg-type]
-        new = symmetric_grid(value, axis, top)
-        return Weight(Entry(match.name, new, value=new.snap(value)), reason)
-    if grid.zero_point.any():  # The same steps, which fit a signed byte.
-        low, high = int(steps.min()), int(steps.max())
-        zero = torch.zeros_like(grid.zero_point)
-        grid = dataclasses.replace(grid, zero_point=zero, qmin=min(low, -1), qmax=max(high, 1))
-    return Weight(Entry(match.name, dataclasses.replace(grid, stored=None), value=value), "")
+        grid, value = _requantized(match.uses[0][1], spec, axis)
+    elif grid.zero_point.any():  # The same steps, which fit a signed type.
+        limits: Any = {"qmin": min(int(steps.min()), -1), "qmax": max(int(steps.max()), 1)}
+        grid = dataclasses.replace(grid, zero_point=0 * grid.zero_point, **limits)
+    return Entry(match.name, dataclasses.replace(grid, stored=None), value=value), reason
 
 
-def _has_no_opposite(steps: Tensor, grid: Grid, layer: Match | None) -> bool:
+def _requantized(weight: Node, spec: QuantizerSpec, axis: int | None) -> tuple[Grid, Tensor]:
+    value = unrounded(weight)
+    return (grid := spec.weight_grid(value, axis)), grid.snap(value)
+
+
+def _steps(grid: Grid) -> Tensor:
+    return (integers := grid.integers()) - grid.broadcast(integers)[1]
+
+
+def _fits(steps: Tensor, spec: QuantizerSpec) -> bool:
+    """Its type has room for one more below."""
+    return bool(spec.qmin - 1 <= steps.min() and steps.max() <= spec.qmax)
+
+
+def _has_no_opposite(steps: Tensor, grid: Grid, layer: Match | None, spec: QuantizerSpec) -> bool:
     """Folding mirrors the integers where a scale or a gain is negative, and -128 cannot be."""
-    if steps.min() > -128:
+    if steps.min() >= spec.qmin:
         return False
     sign = grid.broadcast(steps)[0].sign()
     if layer is not None and layer.chain:
-        sign = sign * layer.op.spread(
-            foldable_steps(bare_block(layer, "frozen", layer.layer)).gain.sign()
-        )
-    return bool((steps * sign).max() > 127)
+        gain = foldable_steps(bare_block(layer, "frozen", layer.layer)).gain
+        sign = sign * layer.op.spread(gain.sign())
+    return bool((steps * sign).max() > spec.qmax)
 
 
-def symmetric_grid(value: Tensor, axis: int | None, top: int) -> Grid:
-    sizes = torch.ones(()) if axis is None else torch.ones(value.shape[axis])
-    blank = Grid(sizes.to(value.device), sizes.to(value.device).int() * 0, -top, top, axis)
-    peaks = per_scale(blank, value.float().abs(), torch.amax)
-    return dataclasses.replace(blank, scale=(peaks / top).clamp(min=1e-20))
+def _narrowed_weights(workspace: Workspace, placement: Placement, fusion: Fusion) -> set[str]:
+    """All that would saturate, but those whose eighth bit halves the outputs' error by itself."""
+    route = workspace.routes[0]
+    program = workspace.program(placement)
+    if not (layers := [x for x in program.matches.values() if _would_saturate(x, fusion)]):
+        return set()
+    probe, noises = Probe(models := workspace.pair(placement, route)), Counter[Any]()
+    for layer in (x for x in layers if x.node in probe.floats):
+        match = program.weight_quantizer(layer)
+        narrow = _requantized(layer.weight, fusion.fast_weights, layer.op.output_axis)[1]
+        weight = probe.floats[layer.node]["weight"] + (narrow - evaluate(layer.weight))
+        probe.changes[layer.node][match.name] = {"weight": weight}
+    batches = (x for x in workspace.samples.on(Side.FIT) if workspace.route(x) is route)
+    for batch in first_samples(batches, _PROBED_SAMPLES):
+        inputs = models.quantized.inputs(batch.load())
+        outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=False)
+        errors["signal"] = probe.signal(outputs, batch.mask)
+        errors["as given"] = probe.noise(models.quantized(inputs), outputs, batch.mask)
+        noises.update({name: error or 0.0 for name, error in errors.items()})
+    total = sum(ranks.gather(noises), Counter[Any]())
+    allowed = max(total["as given"], total["signal"] * TIES_TOLERANCE**2)
+    names = (program.weight_quantizer(layer).name for layer in layers)
+    return {name for name in names if total[name] <= allowed}
+
+
+def _would_saturate(layer: Match, fusion: Fusion) -> bool:
+    """A depthwise kernel adds no pairs of products."""
+    grid, shape = layer.layer.grid, layer.op.weight_shape
+    if fusion.fast_weights == fusion.weights or grid is None or grid.group_size is not None:
+        return False
+    is_depthwise = layer.node.kind in ops.CONVOLUTIONS and shape[:2] == (layer.op.groups, 1)
+    if grid.bits > fusion.weights.bits or (is_depthwise and shape[0] > 1):
+        return False
+    return bool(_steps(grid).abs().max() > fusion.fast_weights.qmax + 1)

@@ -15,9 +15,9 @@ from ..deploy.runtimes import named
 from ..errors import ExtractionError
 from ..extract.block import Block
 from ..extract.extraction import program_of
-from ..extract.region import Region
+from ..extract.place import as_graph
+from ..ir.graph_model import GraphModel
 from ..ir.node import Depends
-from ..ir.selection import select
 from ..report import Report
 from ..support.inputs import Inputs, as_arguments
 from ..support.memory import ignoring, on_out_of_memory
@@ -29,7 +29,6 @@ from .dispatch import OWN_CODE, Dispatcher, set_note
 from .engines import Engine, Recipe
 from .layers import float_kernels
 from .reference import Reference, reference_for
-from .standalone import Standalone
 from .watch import ModuleWatch
 
 
@@ -82,16 +81,16 @@ def _candidates(
 
 
 def _reference(module: nn.Module, example: Inputs) -> Reference:
-    """A model that would not pickle with its engine gives way to its region, unless its own code
+    """A model that would not pickle with its engine gives way to its graph, unless its own code
     is needed: for other branches, or as it cannot be read.
     """
     reference = reference_for(module, example)
     if reference.obstacle or not (is_wrapped_by_nncf(module) or isinstance(module, fx.GraphModule)):
         return reference
     with ignoring(ExtractionError):
-        cuts = select(program_of(module, example, audited=True), [""], [""]).cuts()
-        if not any(guard.depends is Depends.DATA for guard in cuts[0].guards):
-            reference.module = Standalone(module, Region(*cuts), example, reference.result)
+        program = program_of(module, example, audited=True)
+        if not any(guard.depends is Depends.DATA for guard in program.tape.guards):
+            reference.module = as_graph(program, example)
     return reference
 
 
@@ -125,7 +124,7 @@ def _works(
     reference: Reference, engines: dict[str, Engine], frozen: bool
 ) -> dict[str, Callable[[], Any]]:
     """One call of each candidate, at what it will cost the user."""
-    module = reference.module if isinstance(reference.module, Standalone) else reference.source
+    module = reference.module if isinstance(reference.module, GraphModel) else reference.source
     watch = None if frozen or not engines else ModuleWatch(reference.module)
     args, kwargs = arguments = as_arguments(reference.example)
 

@@ -25,7 +25,6 @@ from ..support.trees import keyed_leaves, map_tensors, tensors_in
 from .choose import reason_for
 from .engines import Engine, Recipe
 from .reference import engine_inputs, reference_for
-from .standalone import Standalone
 from .watch import ModuleWatch
 
 OWN_CODE = "block"
@@ -48,7 +47,7 @@ class Dispatcher(Versioned):
     ) -> None:
         """It takes over the module's calls. `example` is in one of the forms of example inputs."""
         self.module, self.recipes, self.example, self.frozen = module, recipes, example, frozen
-        self._hooks, self._form = _hooks_in(module), self._form_of(*as_arguments(example))[0]
+        self._hooks = _hooks_in(module)
         self._install()
 
     def adopt(self, engine: Engine | None, result: Any) -> None:
@@ -72,11 +71,11 @@ class Dispatcher(Versioned):
         return self._own_code(args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("module", "recipes", "example", "frozen", "_form", "_hooks")
+        kept = ("module", "recipes", "example", "frozen", "_hooks")
         return stamped({key: getattr(self, key) for key in kept})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({key: x for key, x in state.items() if key != "_form"})
         if "recipe" in state:  # Version 1 kept only the winner's.
             self.recipes = [vars(self).pop("recipe")]
         self._install()  # A module leaves its call out of its own state.
@@ -146,12 +145,15 @@ class Dispatcher(Versioned):
         weights_train = not self.frozen and self._watch.needs_gradients()
         return weights_train or any(x.requires_grad for x in inputs)
 
+    @functools.cached_property
+    def _form(self) -> Any:
+        return self._form_of(*as_arguments(self.example))[0]
+
     def _form_of(self, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
         """All about a call but its tensors' sizes and values, and those tensors."""
-        is_usual = len(args) == 1 and not kwargs and type(args[0]) is Tensor
-        if is_usual and (type(self.module) is not Standalone or self.module.takes_one_tensor):
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:
             return [((0, 0), _kind_of(args[0]))], [args[0]]
-        if isinstance(self.module, Region | Standalone):
+        if isinstance(self.module, Region):
             args, kwargs = engine_inputs(self.module, args, kwargs), {}
         found = list(keyed_leaves((args, kwargs)))
         form = [(keys, _kind_of(x) if isinstance(x, Tensor) else repr(x)) for keys, x in found]

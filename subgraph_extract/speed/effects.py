@@ -80,5 +80,5 @@ def _are_identical(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 def _returns_numbers(module: nn.Module, example: Inputs, result: Any) -> bool:
     if any(isinstance(x, int | float) for _, x in keyed_leaves(result)):
         with ignoring(ExtractionError):  # No engine will be built then.
-            return program_of(module, example).tape.returns_numbers
+            return bool(program_of(module, example).tape.numbers)
     return False

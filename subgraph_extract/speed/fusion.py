@@ -37,7 +37,7 @@ _ON_BYTES = {"max_pool2d"}
 
 def frozen(cut: Cut) -> Cut:
     """With each constant computed once, and on the device that reads it."""
-    rewriter, constants = Rewriter(cut), set(computed_constants(cut))
+    rewriter, constants = Rewriter(cut.inputs), set(computed_constants(cut))
     strays = _stray_parameters(cut)
     for node in cut.nodes:
         if node in constants:
@@ -50,7 +50,7 @@ def frozen(cut: Cut) -> Cut:
     for output in cut.outputs:
         if output.base in held:  # The caller may write to it.
             rewriter.replace(output, Tensor.clone, rewriter[output])
-    return rewriter.finish()
+    return rewriter.cut(cut)
 
 
 def _stray_parameters(cut: Cut) -> dict[Node, torch.device]:
@@ -76,7 +76,7 @@ def with_kernels(cut: Cut, choices: dict[Any, str], note: Callable[[str], None])
 class _Fusion:
     def __init__(self, cut: Cut, choices: dict[Any, str]) -> None:
         self.cut, self.choices, self.saturating = cut, choices, list[str]()
-        self.rewriter = Rewriter(cut)
+        self.rewriter = Rewriter(cut.inputs)
         self.users: dict[Node, list[Node]] = defaultdict(list)
         for node in cut.nodes:
             for source in node.inputs:
@@ -102,7 +102,7 @@ class _Fusion:
                 self._quantizer(node, *self.quantizers[node])
             else:
                 self._other(node)
-        return self.rewriter.finish()
+        return self.rewriter.cut(self.cut)
 
     def _block(self, node: Node, block: Block) -> None:
         source, new = node.args[0], self.rewriter
@@ -176,7 +176,7 @@ class _Fusion:
             self.bytes[node] = x, grid
         elif node.kind in _ON_BYTES and len(node.inputs) == 1:
             pool = functools.partial(grid.pooled, node.op)
-            made = new.copy(node, op=pool, args=(x, *node.args[1:]), inputs=(x,))
+            made = new.copy(node, op=pool, args=(x, *node.args[1:]))
             self._as_bytes(node, made, grid)
 
     def _as_bytes(self, node: Node, made: Node, grid: ByteGrid) -> None:

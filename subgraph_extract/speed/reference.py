@@ -17,6 +17,7 @@ from ..extract.block import Block
 from ..extract.region import Region, bound_inputs
 from ..extract.snap import OnItsGrid
 from ..extract.whole import program_of_region
+from ..ir.graph_model import GraphModel
 from ..ir.grid import SAFE_PEAK, peak_integer
 from ..ir.program import Program
 from ..support.devices import may_saturate
@@ -27,7 +28,6 @@ from ..support.state import measuring
 from ..support.tolerances import relative_error, tolerance
 from ..support.trees import map_tensors, tensors_in
 from .effects import find_effects
-from .standalone import Standalone
 
 INT8_TOLERANCE = 1e-3
 SATURATION = "its integer kernels saturate, as 8-bit weights do on x86 without VNNI"
@@ -67,10 +67,8 @@ class Reference:
     @functools.cached_property
     def subject(self) -> Subject:
         """A model of the user's that holds blocks is read like any other."""
-        if isinstance(self.module, Standalone):
-            inputs = self.module.inputs(*as_arguments(self.example))
-            return subject_of(self.module.region, inputs, "folded")
-        return subject_of(self.source, self.example, "folded", as_model=True)
+        module = self.module if isinstance(self.module, GraphModel) else self.source
+        return subject_of(module, self.example, "folded", as_model=True)
 
     @measuring
     def check(self, run: Callable[..., Any]) -> None:
@@ -159,6 +157,4 @@ def reference_for(module: nn.Module, example: Inputs) -> Reference:
 
 
 def engine_inputs(module: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
-    if isinstance(module, Standalone):
-        return list(module.inputs(args, kwargs))
     return tensors_in(bound_inputs(module, args, kwargs))

@@ -1,4 +1,4 @@
-"""Opens accelerated blocks that were pickled in format version 0 or 1, as `speed.kernels`."""
+"""Opens the accelerated modules that were pickled in format versions 0 to 2."""
 
 from __future__ import annotations
 
@@ -9,8 +9,19 @@ from torch import Tensor, nn
 from ..extract.block import Block
 from ..released import Versioned
 from ..support.inputs import Spec
+from ..support.signature import Signature
+from ..support.trees import map_tensors, tensors_in
 from .dispatch import Dispatcher
 from .engines import Recipe
+
+
+class Standalone(Versioned, nn.Module):
+    """A whole model's region, which is called as the model was."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = Signature(self.names, self.keys, self.flags).tensors(args, kwargs)
+        outputs = iter(tensors_in(self.region(*inputs)))
+        return map_tensors(self.result, lambda _: next(outputs))
 
 
 class _Holder(Versioned, nn.Module):

@@ -82,7 +82,7 @@ def size_of(batch: Inputs) -> int:
     return max(1, sum(tensors_of(batch)[0].shape[:1]))
 
 
-def rows_of(batch: Inputs, rows: slice) -> Inputs:
+def rows_of(batch: Inputs, rows: slice | list[int]) -> Inputs:
     """Some of its samples."""
     size = size_of(batch)
     return map_tensors(batch, lambda x: x[rows] if x.shape[:1] == (size,) else x)

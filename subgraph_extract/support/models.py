@@ -135,11 +135,6 @@ def copy_of(model: M) -> M:
     return result
 
 
-def was_calibrated(model: nn.Module) -> bool:
-    """As far as the model itself says."""
-    return "calibration_report" in vars(model)
-
-
 def owner_of(root: nn.Module, path: str) -> tuple[Any, str]:
     """What holds the attribute at `path`, and its name there. Missing modules are added."""
     *parents, name = path.split(".")

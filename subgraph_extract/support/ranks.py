@@ -1,4 +1,4 @@
-"""What calibration needs of `torch.distributed`. With one process, each call does nothing.
+"""What the steps need of `torch.distributed`. With one process, each call does nothing.
 
 Every exchange starts with `gather`, so that a rank that has failed can answer with its failure.
 """
@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from ..errors import ExtractionError
+
+T = TypeVar("T")
 
 
 class _Failure(NamedTuple):
@@ -22,6 +25,11 @@ class _Failure(NamedTuple):
 
 class OtherRankError(ExtractionError):
     """All the ranks have heard of this failure."""
+
+
+def with_progress(items: list[T], title: str, shown: bool, unit: str = "layer") -> Iterable[T]:
+    """Only the first rank shows it."""
+    return tqdm(items, title, unit=unit, disable=not shown or rank() > 0)
 
 
 def size() -> int:

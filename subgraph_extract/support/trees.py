@@ -119,7 +119,7 @@ def keyed_leaves(value: Any, keys: Keys = (), outer: Keys = ()) -> Iterator[tupl
 
 
 def map_tensors(
-    value: Any, function: Callable[[Any], Any], kind: type = Tensor, outer: Keys = ()
+    value: Any, function: Callable[[Any], Any], kind: Any = Tensor, outer: Keys = ()
 ) -> Any:
     """A copy of a user's containers and objects, with the tensors replaced."""
     if isinstance(value, kind):

@@ -18,10 +18,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ...ir.fusion import Fusion
 from ...ir.ops import CONVOLUTIONS
-from .. import known_bugs, onnx_fusing, onnx_rewrites, onnxruntime_workarounds, processors
+from .. import known_bugs, onnx_fusing, onnx_rewrites
+from .. import onnxruntime_workarounds as workarounds
 from ..onnx_patterns import SEEN_THROUGH, dequantizer_of, op_of, why_not_bytes
-from ..runtime import Fusion, KnownBug, Runtime
+from ..runtime import KnownBug, Runtime
 from ..session import Session
 
 _INTEGER_OPS = {"QLinearConv", "QLinearConvTranspose", "ConvInteger", "QGemm", "QLinearMatMul"}
@@ -34,7 +36,7 @@ class OnnxRuntime(Session):
     optimized = True
 
     def load(self) -> list[tuple[str, Any]]:
-        options, settings = self.library.SessionOptions(), dict(self.settings)
+        options, settings = self.library.SessionOptions(), {}
         options.log_severity_level = 4
         if self.full_precision:
             settings["session.qdq_matmulnbits_accuracy_level"] = "1"
@@ -123,39 +125,30 @@ def unsign_beside_moves(graph: ir.Graph) -> bool:
 RUNTIME = Runtime(
     "onnxruntime",
     OnnxRuntime,
-    signed=False,
-    passes=(
-        onnx_rewrites.pad_pools_apart,
-        onnx_rewrites.gather_integers,
-        onnx_rewrites.reorder_gelu,
-        onnx_rewrites.pool_means,
-        onnxruntime_workarounds.hide_double_quantizers,
-        onnx_fusing.repeat_quantizers,
-        onnxruntime_workarounds.hide_channel_scales,
-        onnxruntime_workarounds.hide_float_weights,
-        onnx_fusing.add_biases_apart,
-        unsign_beside_moves,
-    ),
-    own_passes=(onnx_rewrites.sum_before_layer_norms,),
-    why_float=why_float,
-    fusion=Fusion(
+    Fusion(
         layers=frozenset({*CONVOLUTIONS, "linear"}),
         gives_integers=frozenset(CONVOLUTIONS),
         operators=frozenset({"add", "mul", "sigmoid", "leaky_relu", "pool"}),
     ),
-    known_bugs=(
-        KnownBug(
-            "merged quantizers: the runtime turns two Q/DQ pairs in a row into one. Remove one "
-            "from the model, or set onnxruntime's session.disable_double_qdq_remover=1",
-            settings={"session.disable_double_qdq_remover": "1"},
-        ),
-        KnownBug(
-            "a float weight between quantizers, which the runtime quantizes by itself: quantize it "
-            f"in the model, or {known_bugs.OUR_FILES}",
-            onnxruntime_workarounds.hide_float_weights,
-        ),
+    why_float,
+    passes=(
         known_bugs.CEIL_MODE,
-        known_bugs.SATURATION,
+        onnx_rewrites.gather_integers,
+        onnx_rewrites.reorder_gelu,
+        onnx_rewrites.pool_means,
+        KnownBug(
+            "merged quantizers, as the runtime turns two Q/DQ pairs in a row into one",
+            workarounds.hide_double_quantizers,
+        ),
+        onnx_fusing.repeat_quantizers,
+        workarounds.hide_channel_scales,
+        KnownBug(
+            "a float weight between quantizers, which the runtime quantizes by itself",
+            workarounds.hide_float_weights,
+        ),
+        onnx_fusing.add_biases_apart,
+        unsign_beside_moves,
     ),
-    without_vnni=(processors.unsign_weights,),
+    own_passes=(onnx_rewrites.sum_before_layer_norms,),
+    without_vnni=(known_bugs.SATURATION,),
 )

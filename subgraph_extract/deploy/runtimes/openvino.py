@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .. import known_bugs, onnx_fusing, onnx_rewrites, processors
+from ...ir.fusion import ACTIVATION_PRODUCTS, Fusion, QuantizerSpec
+from .. import known_bugs, onnx_fusing, onnx_rewrites
 from .. import openvino_workarounds as workarounds
 from ..onnx_patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
-from ..runtime import Fusion, KnownBug, Runtime
+from ..runtime import KnownBug, Runtime
 from ..session import Session
 
 _LAYERS = {"Convolution", "Deconvolution", "FullyConnected", "MatMul"}
@@ -28,7 +29,7 @@ class OpenVINO(Session):
     package, fixes_shapes = "openvino", True
 
     def load(self) -> list[tuple[str, Any]]:
-        core, settings = _core(), {**self.settings, "PERF_COUNT": self.profiled}
+        core, settings = _core(), dict[str, Any](PERF_COUNT=self.profiled)
         model = core.read_model(self.path)
         if self.full_precision:
             settings |= {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -85,115 +86,78 @@ def why_float(layer: ir.Node) -> str:
     return "" if is_grouped else "its input has a scale for each channel"
 
 
+_KEEPS = ACTIVATION_PRODUCTS | {"add", "mul", "pool", "interpolate", "mean", "sum"}
+
 RUNTIME = Runtime(
     "openvino",
     OpenVINO,
-    signed=False,
+    Fusion(depthwise_inputs=QuantizerSpec(0, 255, per_channel=True), keeps=_KEEPS),
+    why_float,
     passes=(
-        onnx_rewrites.pad_pools_apart,
+        known_bugs.CEIL_MODE,
         onnx_rewrites.wrap_by_slices,
         onnx_rewrites.gather_integers,
-        onnx_rewrites.spread_transposed_scales,
-        workarounds.hide_unsigned_transposed,
-        workarounds.hide_padded_averages,
-        workarounds.hide_unrounded_averages,
-        workarounds.hide_narrow_averages,
-        workarounds.hide_pads,
-        workarounds.hide_reductions,
-        workarounds.hide_wide_quantizers,
-        workarounds.hide_signed_moves,
-        workarounds.hide_pointwise_transposes,
-        onnx_fusing.repeat_quantizers,
-        onnx_fusing.give_biases,
-        onnx_fusing.part_convolution_biases,
-    ),
-    why_float=why_float,
-    fusion=Fusion(
-        keeps=frozenset(
-            {
-                "add",
-                "mul",
-                "pool",
-                "interpolate",
-                "matmul",
-                "bmm",
-                "scaled_dot_product_attention",
-                "mean",
-                "sum",
-            }
+        KnownBug(
+            "a transposed convolution whose weight has one scale, and whose bias OpenVINO scales",
+            onnx_rewrites.spread_transposed_scales,
         ),
-        channel_scales=True,
-    ),
-    known_bugs=(
+        KnownBug(
+            "a transposed convolution with unsigned weights, whose zero point OpenVINO ignores",
+            workarounds.hide_unsigned_transposed,
+        ),
+        KnownBug(
+            "a padded average of integers, which OpenVINO pads without regard to their zero point",
+            workarounds.hide_padded_averages,
+        ),
+        KnownBug(
+            "an average pool with no quantizer between it and a layer, which OpenVINO still rounds",
+            workarounds.hide_unrounded_averages,
+        ),
+        KnownBug(
+            "an average of a few channels, which OpenVINO mixes up with AVX2",
+            workarounds.hide_narrow_averages,
+        ),
+        KnownBug("integers that are padded with another integer than 0", workarounds.hide_pads),
+        KnownBug(
+            "a gain or a quantizer after a reduction, which OpenVINO fuses wrongly",
+            workarounds.hide_reductions,
+        ),
+        KnownBug(
+            "16-bit quantizers, whose clipping OpenVINO drops", workarounds.clip_wide_quantizers
+        ),
         KnownBug(
             "signed activations that are concatenated, pooled or moved before a convolution, "
-            f"which OpenVINO rounds to whole numbers: {known_bugs.OUR_FILES}",
+            "which OpenVINO rounds to whole numbers",
             workarounds.hide_signed_moves,
         ),
         KnownBug(
             "a transpose beside a 1x1 convolution with integer weights, which OpenVINO takes for "
-            f"a change to channels last: {known_bugs.OUR_FILES}",
+            "a change to channels last",
             workarounds.hide_pointwise_transposes,
         ),
+        onnx_fusing.repeat_quantizers,
         KnownBug(
-            f"16-bit quantizers, whose clipping OpenVINO drops: {known_bugs.OUR_FILES}",
-            workarounds.hide_wide_quantizers,
-        ),
-        KnownBug(
-            "a transposed convolution whose weight has one scale, where OpenVINO scales the bias "
-            f"wrongly: {known_bugs.OUR_FILES}",
-            onnx_rewrites.spread_transposed_scales,
-        ),
-        KnownBug(
-            "a transposed convolution with unsigned weights, whose zero point OpenVINO ignores: "
-            f"{known_bugs.OUR_FILES}",
-            workarounds.hide_unsigned_transposed,
-        ),
-        KnownBug(
-            "a padded average of integers, which OpenVINO pads without regard to their zero "
-            f"point: {known_bugs.OUR_FILES}",
-            workarounds.hide_padded_averages,
-        ),
-        KnownBug(
-            "an average pool with no quantizer between it and a layer, whose result OpenVINO "
-            f"rounds all the same: {known_bugs.OUR_FILES}",
-            workarounds.hide_unrounded_averages,
-        ),
-        KnownBug(
-            "a gain or a quantizer after a reduction, which OpenVINO fuses wrongly: "
-            f"{known_bugs.OUR_FILES}",
-            workarounds.hide_reductions,
-        ),
-        KnownBug(
-            "a convolution without a bias that several nodes read, which OpenVINO scales wrongly: "
-            f"{known_bugs.OUR_FILES}",
+            "a convolution without a bias that several nodes read, which OpenVINO scales wrongly",
             onnx_fusing.give_biases,
         ),
         KnownBug(
-            f"integers that are padded with another integer than 0: {known_bugs.OUR_FILES}",
-            workarounds.hide_pads,
-        ),
-        KnownBug(
-            f"an average of a few channels, which OpenVINO mixes up with AVX2: {known_bugs.OUR_FILES}",
-            workarounds.hide_narrow_averages,
-        ),
-        KnownBug(
-            "a dynamic size that is also a convolution's, whose bias OpenVINO then loses: "
-            f"{known_bugs.OUR_FILES}",
+            "a dynamic size that is also a convolution's, whose bias OpenVINO then loses",
             onnx_fusing.part_convolution_biases,
         ),
-        known_bugs.CEIL_MODE,
+    ),
+    other_bugs=(
         KnownBug(
-            "signed activations, for which OpenVINO's kernels lose bits or overflow. Export with "
-            "signed=False, or --unsigned",
+            "signed activations, for which OpenVINO's kernels lose bits or overflow",
             onnx_rewrites.unsign,
-        ),
-        known_bugs.SATURATION,
-        KnownBug(
-            "saturation: the product of two 8-bit activations, as in attention, overflows on a "
-            f"processor without VNNI. {known_bugs.FOR_ANY_PROCESSOR}",
-            workarounds.hide_products,
+            "export with signed=False, or --unsigned",
         ),
     ),
-    without_vnni=(processors.unsign_weights, workarounds.hide_products),
+    without_vnni=(
+        known_bugs.SATURATION,
+        KnownBug(
+            "saturation, as the product of two 8-bit activations overflows without VNNI",
+            workarounds.hide_products,
+            known_bugs.FOR_ANY_PROCESSOR,
+        ),
+    ),
 )

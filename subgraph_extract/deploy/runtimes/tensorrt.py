@@ -15,8 +15,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from ...ir.fusion import INT8, Fusion
 from ..onnx_patterns import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
-from ..runtime import Fusion, Runtime
+from ..runtime import Runtime
 from ..session import Session
 
 _OPSETS, _BLOCK_SIZES = range(9, 25), (64, 128)
@@ -163,11 +164,5 @@ def why_float(layer: ir.Node) -> str:
 
 
 RUNTIME = Runtime(
-    "tensorrt",
-    TensorRT,
-    signed=True,
-    passes=(),
-    why_float=why_float,
-    fusion=Fusion(shortcuts=True, symmetric=True),
-    objections=objections,
+    "tensorrt", TensorRT, Fusion(activations=INT8, shortcuts=True), why_float, objections=objections
 )
