@@ -4,7 +4,7 @@ BIN := .venv/bin
 export NNCF_CI := 1
 export NNCF_EXTENSION_LOAD_TIMEOUT := 900
 
-.PHONY: quick test lint programs test-main test-second-device test-nncf2 test-families test-random test-proofs test-toolkits test-oldest gpu demo
+.PHONY: quick test lint programs test-main test-second-device test-nncf2 test-families test-random test-proofs test-pipelines test-toolkits test-oldest gpu demo
 
 test: lint test-main test-second-device test-nncf2
 
@@ -42,6 +42,9 @@ test-random: .venv/ready
 
 test-proofs: .venv/ready
 	$(call within,.venv) pytest -q -s tests/test_random_proofs.py --proofs 200
+
+test-pipelines: .venv/ready
+	$(call within,.venv) pytest -q -s tests/test_random_pipelines.py --pipelines 150
 
 test-nncf2: .venv-nncf2/ready
 	$(call within,.venv-nncf2) pytest -q tests/nncf2

@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--second-device", action="store_true", help="run on a stand-in for a GPU")
     parser.addoption("--all-families", action="store_true", help="not just a few architectures")
     parser.addoption("--proofs", type=int, default=7, help="how many random files to prove")
+    parser.addoption("--pipelines", type=int, default=30, help="how many random graphs to tune")
     parser.addoption("--graphs", type=int, default=150, help="how many random graphs to try")
 
 

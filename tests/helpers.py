@@ -269,3 +269,29 @@ def rounded(model, bits=4):
             layer, "weight", Rounder(scale, -top - 1, top)
         )
     return model.eval()
+
+
+@torch.no_grad()
+def by_extremes(model, data, bits=7):
+    """A copy with rounded weights, and on each layer's input a quantizer that clips no `data`."""
+    result, seen = rounded(model, bits), {}
+    layers = [x for x in result.modules() if isinstance(x, nn.Linear | nn.Conv2d)]
+
+    def note(layer, given):
+        seen.setdefault(layer, []).extend(map(float, given[0].aminmax()))
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(layer.register_forward_pre_hook(note))
+        for batch in data:
+            output(result, batch)
+    for layer, ends in seen.items():
+        low, high = min(0, *ends), max(1e-6, *ends)
+        layer.entry = Rounder(scale := (high - low) / 255, 0, 255)
+        layer.entry.zero.fill_(round(-low / scale))
+        layer.register_forward_pre_hook(_entering)
+    return result
+
+
+def _entering(layer, given):
+    return layer.entry(given[0])

@@ -3,12 +3,26 @@
 import pytest
 import timm
 import torch
+from torch import nn
 
 import subgraph_extract as se
 from benchmarks import recipes
 from subgraph_extract.deploy import runtimes
 
-from .helpers import Small, images, llama, nncf_quantized, output, sentences, sqnr
+from .helpers import (
+    Net,
+    Rounder,
+    Small,
+    by_extremes,
+    close,
+    images,
+    llama,
+    nncf_quantized,
+    output,
+    rounded,
+    sentences,
+    sqnr,
+)
 from .test_placement import placed
 
 
@@ -68,3 +82,65 @@ def test_bad_input():
         placed(model, model, data, "onnx")
     with pytest.raises(se.ExtractionError, match="float model first"):
         placed(model, model, data)
+
+
+@pytest.mark.parametrize("end", [nn.Identity, nn.ReLU])
+def test_a_feature_map_that_is_an_output_is_not_rescaled(end):
+    parts = {"a": nn.Sequential(nn.Conv2d(3, 8, 3), end()), "b": nn.Conv2d(8, 8, 3, groups=8)}
+    model, data = Net(lambda m, x: (y := m.a(x), m.b(y)), **parts), [images(8) for _ in range(4)]
+    model.a[0].weight.data *= torch.logspace(-1, 0, 8).view(-1, 1, 1, 1)
+    assert sqnr(placed(model, nncf_quantized(model, data), data), model, data) > 25
+
+
+def test_narrowing_keeps_the_range_that_training_learnt():
+    model, data = Small(), [images(8) for _ in range(4)]
+    trained = by_extremes(model, data, 8)
+    trained.res.conv1.parametrizations.weight.original.data[:, 0, 0, 0] = 0.5
+    layers = [
+        se.extract_layers(x, data[0])["res.conv1"] for x in (trained, placed(model, trained, data))
+    ]
+    assert layers[1].grid.qmax == 63
+    close(layers[1].weight, layers[0].weight, 0.02)
+
+
+def test_a_depthwise_layer_keeps_its_eight_bits():
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16)).eval()
+    result = placed(model, by_extremes(model, data := [images(32)], 8), data)
+    assert [x.grid.qmax for x in se.extract_layers(result, data[0]).values()] == [63, 127]
+
+
+def test_python_numbers_in_a_result_follow_the_input(tmp_path):
+    model = Net(
+        lambda m, x: {"n": x.shape[0], "y": m.a(x), "half": x.shape[2] / 2, "k": 7}, a=Small()
+    )
+    se.save(result := placed(model, rounded(model, 7), [images(8)] * 2), tmp_path / "m.pt")
+    for each in (result, se.load(model, tmp_path / "m.pt")):
+        assert each(images(3, 10)) | {"y": None} == {"n": 3, "y": None, "half": 5.0, "k": 7}
+
+
+@pytest.mark.parametrize(
+    "stop", [torch.no_grad()(lambda y: y.abs().amax()), lambda y: y.detach().max()]
+)
+def test_a_placed_model_has_its_sources_gradients(stop):
+    model = Net(lambda m, x: (y := m.a(x)) / stop(y), a=nn.Conv2d(3, 4, 1))
+    grid = se.trace(Rounder(2e-4, -32768, 32767), x := images(4)).quantizers.popitem()[1].grid
+    result = se.place(model, x, {"a": grid})
+    x.requires_grad_()
+    close(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (result, model)), 0.01)
+
+
+def test_ranges_that_were_parameters_can_be_trained():
+    model, data = Small(), [images(8) for _ in range(4)]
+    learnt = placed(model, nncf_quantized(model, data), data).requires_grad_()
+    learnt(data[0]).square().sum().backward()
+    scales = {k: x.grad for k, x in learnt.named_parameters() if k.endswith(".scale")}
+    assert len(scales) == len(se.trace(learnt, data[0]).quantizers)
+    assert all(x is not None and x.any() for x in scales.values())
+    fixed = placed(model, by_extremes(model, data), data)
+    assert not any(name.endswith(".scale") for name, _ in fixed.named_parameters())
+
+
+def test_a_layer_whose_weight_is_borrowed_keeps_its_name():
+    model = Net(lambda m, x: nn.functional.conv2d(x, m.inner.weight), inner=nn.Conv2d(3, 4, 1))
+    result = placed(model, rounded(model, 7), [images(8)])
+    assert list(se.extract_layers(result, images())) == ["inner"]

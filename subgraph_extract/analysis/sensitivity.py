@@ -157,33 +157,31 @@ class Study:
         total, explained, rows = sum(self.noise.values()), 0.0, list[Row]()
         order = {name: depth for depth, name in enumerate(self.quantizers)}
         for name in sorted(order, key=lambda name: -self.noise.get(name, -1.0)):
-            match, measured = self.quantizers[name], name in self.noise
+            match, (sqnr, note) = self.quantizers[name], self._blame(name)
             grid, share = match.quantizer.grid, self.noise.get(name, 0.0) / (total or 1.0)
             share = 1.0 if math.isnan(share) else share  # Its error is infinite.
             is_worst = share > 0 and explained < _EXPLAINED and len(rows) < _MOST_EXPLAINED
             cause, remedy = self.diagnoses.get(name, ("", "")) if is_worst else ("", "")
-            note = "toggled" if name in self.toggled else ""
-            rows.append(
-                {
-                    "name": name,
-                    "label": match.label,
-                    "role": match.role,
-                    "bits": grid and grid.bits,
-                    "output_sqnr": SQNRMeter(self.signal, self.noise[name]).sqnr
-                    if measured
-                    else None,
-                    "share": share,
-                    "cause": cause,
-                    "remedy": remedy,
-                    "gain": None,
-                    "depth": order[name],
-                    "note": note
-                    if measured
-                    else "it does not reach the outputs, or has no float twin",
-                }
-            )
+            row = {
+                "name": name,
+                "label": match.label,
+                "role": match.role,
+                "bits": grid and grid.bits,
+            }
+            row |= {"output_sqnr": sqnr, "share": share, "cause": cause, "remedy": remedy}
+            rows.append(row | {"gain": None, "depth": order[name], "note": note})
             explained += share
         return rows
+
+    def _blame(self, name: str) -> tuple[float | None, str]:
+        """The SQNR with this quantizer alone, or the model's if that is higher. Also a note."""
+        if name not in self.noise:
+            return None, "it does not reach the outputs, or has no float twin"
+        sqnr, whole = SQNRMeter(self.signal, self.noise[name]).sqnr, self.outputs.worst_part_sqnr
+        notes = ["toggled"] * (name in self.toggled)
+        if whole is not None and sqnr < whole - _CANCELLED_DB:
+            notes.append("alone it would be worse, but other errors cancel some of it")
+        return sqnr if whole is None else max(sqnr, whole), "; ".join(notes)
 
     def probe(self, models: ModelPair) -> Probe:
         if models in self._probes:

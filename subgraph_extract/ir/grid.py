@@ -136,6 +136,19 @@ def fits(grid: Grid, shape: tuple[int, ...]) -> bool:
     return tuple(sizes) == tuple(shape)
 
 
+def range_of(grid: Grid) -> tuple[float, float]:
+    """The least and the greatest value on any of its scales."""
+    ends = torch.stack([(x - grid.zero_point) * grid.scale for x in (grid.qmin, grid.qmax)])
+    return float(ends.min()), float(ends.max())
+
+
+def clipped(grid: Grid, x: Tensor, below: bool = True, above: bool = True) -> Tensor:
+    """To the grid's range, without rounding."""
+    scale, zero = grid.broadcast(x)
+    ends = [((end - zero) * scale).to(x.dtype) for end in (grid.qmin, grid.qmax)]
+    return x.clamp(torch.minimum(*ends) if below else None, torch.maximum(*ends) if above else None)
+
+
 def is_signed_symmetric(grid: Grid) -> bool:
     return grid.qmin < 0 and not grid.zero_point.any()
 

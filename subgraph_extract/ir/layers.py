@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -237,11 +238,18 @@ def _path(tape: Tape, node: Node) -> str:
     weight = node.kwargs.get("weight")
     if isinstance(weight, Node) and weight.depends is not Depends.DATA:
         for constant in constants_of(weight)[:1]:
-            owner, parametrized, _ = constant.name.partition(".parametrizations.")
-            owner = owner if parametrized else owner.removesuffix(".qdata").rpartition(".")[0]
+            owner = _owner_of(constant.name)
             if owner.startswith(f"{path}." if path else "") and owner and not owner.startswith("_"):
                 return path if tape.calls[node.call].builtin else owner
     return path or node.kind
+
+
+def _owner_of(tensor: str) -> str:
+    """A weight that was placed is held under its quantizer's name, and keeps its layer's."""
+    if placed := re.fullmatch(r"_quantizers\.(.*?)(@\d+)?:weight'*\.\w+", tensor):
+        return placed[1].replace(":", ".")
+    owner, parametrized, _ = f".{tensor}".partition(".parametrizations.")
+    return owner[1:] if parametrized else tensor.removesuffix(".qdata").rpartition(".")[0]
 
 
 def _why_live(source: Node) -> str:

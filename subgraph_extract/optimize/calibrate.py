@@ -1,5 +1,6 @@
 """Mends a quantized model, layer after layer, against its float twin."""
 
+import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -12,7 +13,7 @@ from ..analysis.samples import Side
 from ..analysis.sqnr import SQNRMeter
 from ..analysis.workspace import MEMORY_BUDGET, Run, Workspace
 from ..errors import check_choice, check_names
-from ..extract.placement import Edit, Placement
+from ..extract.placement import Edit, Entry, Placement
 from ..report import Report, Row
 from ..support import ranks
 from ..support.data import Transform
@@ -21,10 +22,10 @@ from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import STEPS
+from .better_ranges import better_ranges
 from .journal import Journal
 from .pipeline import Pipeline, check_is_quantized
 from .problem import LayerStep
-from .ranges import with_better_ranges
 from .rows import undone
 
 LAYER_STEPS: dict[str, type[LayerStep]] = {
@@ -87,7 +88,9 @@ def calibrated(
     journal = journal.within(workspace.program(placement))
     if "ranges" in steps:
         chosen = None if layers is None else pipeline.names
-        placement, range_rows = with_better_ranges(workspace, placement, chosen, journal)
+        work = functools.partial(better_ranges, workspace, placement, chosen, progress)
+        grids, range_rows = journal.keep("", work)
+        placement = placement.then(Edit([Entry(name, grid) for name, grid in grids.items()]))
         pipeline = Pipeline(workspace, placement, layers)
     layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
     with workspace.store.reserving(pipeline.bytes_needed):

@@ -76,14 +76,14 @@ class ChannelScales:
         ceiling = None
         while node not in self._producers:
             low, high = ops.clip_bounds(node) or (None, None)
-            if not (ops.is_identity(node) or low == 0) or len(self.tape.readers(node)) != 1:
+            if not (ops.is_identity(node) or low == 0) or not self._is_private(node):
                 return None, ceiling
             ceiling, node = min(ceiling or math.inf, high) if high else ceiling, node.args[0]
         match = self._producers[node]
         is_plain = all(map(ops.is_identity, match.steps)) and all(
             map(chain.is_batch_norm, match.norm)
         )
-        is_private = all(len(self.tape.readers(x)) == 1 for x in (match.node, *match.chain))
+        is_private = all(map(self._is_private, (match.node, *match.chain)))
         fits = (
             is_plain
             and is_private
@@ -91,6 +91,9 @@ class ChannelScales:
             and (not match.norm or match.can_fold)
         )
         return (match if fits else None), ceiling
+
+    def _is_private(self, node: Node) -> bool:
+        return len(self.tape.readers(node)) == 1 and node not in self.tape.outputs
 
     def _consumers(self, node: Node) -> list[Match | None]:
         """Through copies and zero padding."""

@@ -1,95 +1,167 @@
-"""A histogram of an activation, and the range that has the least squared error on it."""
+"""What an activation's values are worth to the outputs, and the range that costs those least.
 
-from __future__ import annotations
+An error `e` in the tensor adds `(g . e)^2` to the outputs' noise, where `g` is a probe's gradient.
+Rounding errors are independent, so they count with `g^2`. Clipping moves all values one way, so
+its errors are summed before they are squared.
+"""
 
 import dataclasses
-import itertools
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..analysis.positions import counted
-from ..analysis.sqnr import SQNRMeter
 from ..ir.grid import Grid
 from ..support import ranks
 
-# A float's bits grow with its size, so its leading ones number bins of 3% from 2^-24 to 2^24.
-_SHIFT, _FIRST_BIN, _BINS = 18, (127 - 24) << 5, 48 << 5
-_RATIOS = [0.03 ** (step / 39) for step in range(40)]
+# A float's bits grow with its size, so its leading ones number bins of 4% from 2^-24 to 2^24.
+_SHIFT, _FIRST_BIN, _BINS = 19, (127 - 24) << 4, 48 << 4
+_BOUNDS = ((torch.arange(_BINS + 1, dtype=torch.int32) + _FIRST_BIN) << _SHIFT).view(torch.float32)
+_EDGES, _WIDTHS = _BOUNDS[:-1].double() * (torch.arange(_BINS) > 0), _BOUNDS.diff()
+_TAIL, _HEADROOM = 8, 1.5
+"""So many of the samples' peaks tell how far new data goes, up to this many times the highest."""
+_LEAST_GAIN, _LEAST_SCALE, _MASK_GAP = 0.02, 1e-12, 5 << 4
 
 
 class Histogram:
-    """Of one quantizer's inputs, for each of its scales: negative values, then the others."""
+    """Of one quantizer's input. Its tensors are (scales, sides, ...), with negative values first.
 
-    def __init__(self, grid: Grid) -> None:
-        self.grid = grid
-        self.counts = torch.zeros(grid.scale.numel(), 2, _BINS, dtype=torch.int64)
+    `ends` are magnitudes, and `limits` are the most that they may be.
+    """
 
-    def add(self, channels: Tensor) -> None:
-        """Takes (positions, scales)."""
-        values = channels.detach().float().contiguous().cpu()
-        bins = (values.abs().view(torch.int32) >> _SHIFT).sub_(_FIRST_BIN).clamp_(0, _BINS - 1)
-        bins += (values >= 0) * _BINS
-        if len(self.counts) > 1:
-            bins += torch.arange(len(self.counts), dtype=torch.int32) * 2 * _BINS
-        self.counts += bins.flatten().bincount(minlength=self.counts.numel()).view_as(self.counts)
+    def __init__(self, grid: Grid, has_free_zero: bool, limits: tuple[float, float]) -> None:
+        self.grid, self._has_free_zero, self.limits = grid, has_free_zero, limits
+        self._counts, self._weights, self._shifts = torch.zeros(3, grid.scale.numel(), 2, _BINS)
+        self._peaks = torch.zeros(grid.scale.numel(), 2, 0)
 
-    def close(self) -> None:
-        ranks.add_up(self.counts)
+    def add(self, x: Tensor, samples: int) -> Callable[[Tensor], None]:
+        """Returns the hook for its gradient."""
+        values, scales = self._by_scale(x.nan_to_num(0, 0, 0), samples), len(self._counts)
+        peaks = torch.stack([-values.amin(2), values.amax(2)], 1).clamp(min=0).permute(2, 1, 0)
+        self._peaks = _highest([self._peaks, peaks.cpu()])
+        # With many scales, the samples share a table. That is fair: their probes are independent.
+        shape = (len(values), 1, 1) if scales == 1 else (1, scales, 1)
+        tables = torch.arange(math.prod(shape), dtype=torch.int32, device=x.device).view(shape)
+        bins = _bin_of(values.abs()).add_(values >= 0, alpha=_BINS).add_(tables, alpha=2 * _BINS)
 
-    def best_grid(self, free_zero: bool) -> Grid:
-        grid, (values, counts) = self.grid, self._occupied()
-        if not len(values):
-            return grid
-        seen = torch.where(counts > 0, values, 0)
-        low, high = seen.amin(1).clamp(max=0), seen.amax(1).clamp(min=0)
-        best = grid.scale.flatten().float().cpu(), grid.zero_point.flatten().float().cpu()
-        least, zero = self._error(values, counts, *best), best[1]
-        free_zero = free_zero and bool(low.any())
-        ends = (
-            itertools.product(_RATIOS[:24:3], _RATIOS)
-            if free_zero
-            else zip(_RATIOS, _RATIOS, strict=True)
-        )
-        for below, above in ends:
-            if free_zero:
-                scale = (high * above - low * below) / (grid.qmax - grid.qmin)
-                zero = (grid.qmin - low * below / scale).round()
-            else:
-                room = (grid.qmax - zero).clamp(min=1), (zero - grid.qmin).clamp(min=1)
-                scale = above * torch.maximum(high / room[0], -low / room[1] * (zero > grid.qmin))
-            error = self._error(values, counts, scale, zero)
-            better = (error < least) & (scale > 1e-7)
-            best = torch.where(better, scale, best[0]), torch.where(better, zero, best[1])
-            least = torch.where(better, error, least)
-        scale, zero = (t.view_as(grid.scale).to(grid.scale.device) for t in best)
-        return dataclasses.replace(grid, scale=scale.to(grid.scale.dtype), zero_point=zero.int())
+        def total(weights: Tensor | None = None) -> Tensor:
+            sums = bins.flatten().bincount(weights, tables.numel() * 2 * _BINS)
+            return sums.view(-1, scales, 2, _BINS).cpu()
 
-    def sqnr(self, grid: Grid) -> float:
-        values, counts = self._occupied()
-        noise = self._error(
-            values, counts, grid.scale.flatten().cpu(), grid.zero_point.flatten().cpu()
-        )
-        return SQNRMeter(float((counts * values.square()).sum()), float(noise.sum())).sqnr
+        def on_gradient(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                g = self._by_scale(gradient.nan_to_num(0, 0, 0), samples).flatten()
+                self._weights += total(g.square()).sum(0)
+                self._shifts += _beyond(_beyond(total(g)) * _WIDTHS).square_().sum(0)
 
-    def _occupied(self) -> tuple[Tensor, Tensor]:
-        """The outer edges of the bins that any scale has values in, and the counts there."""
-        numbers = torch.arange(_FIRST_BIN + 1, _FIRST_BIN + 1 + _BINS, dtype=torch.int32)
-        edges = (numbers << _SHIFT).view(torch.float32)
-        edges[0] = 0
-        counts = self.counts.flatten(1)
-        return torch.cat([-edges, edges])[counts.any(0)], counts[:, counts.any(0)].float()
+        self._counts += total().sum(0)
+        return on_gradient
 
-    def _error(self, values: Tensor, counts: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        """Bins can be wider than steps, so rounding counts with its mean square."""
-        scale, zero = scale[:, None], zero[:, None]
-        kept = values.clamp((self.grid.qmin - zero) * scale, (self.grid.qmax - zero) * scale)
-        rounding = torch.where(values.abs() < scale / 2, values.square(), scale.square() / 12)
-        return (counts * torch.where(kept == values, rounding, (values - kept).square())).sum(1)
+    def close(self, signal: float) -> None:
+        """Once all batches are added. `signal` is the outputs' energy."""
+        ranks.add_up(self._counts, self._weights, self._shifts)
+        peaks = _highest(ranks.gather(self._peaks)).double()
+        peaks = peaks if peaks.numel() else torch.zeros(len(peaks), 2, 1).double()
+        counts, weights = self._counts.double(), self._weights.double()
+        weights = weights if weights.any() else _without_gradients(counts, signal)
+        # A saturated value has no gradient, so each counts with the mean of all that are clipped.
+        steps = (clipped := _beyond(counts)) * _WIDTHS
+        squares = _beyond((2 * _beyond(steps) - steps) * _WIDTHS)
+        self._clipping = (squares * _beyond(weights) / clipped.clamp(min=1)).maximum(self._shifts)
+        small = (weights := weights.sum(1)) * _EDGES.square()
+        self._erased, self._rounded = small.cumsum(1) - small, _beyond(weights)
+        self.extremes, self._tail = peaks[..., :1], peaks[..., -1:]
+        self._spread = (peaks - self._tail).sum(2, keepdim=True) / max(peaks.shape[2] - 1, 1)
+        self._unforeseen = torch.zeros_like(self.extremes)
+
+    def best_grid(self, keeps_old: bool) -> Grid:
+        """It starts from the true extremes. With `keeps_old`, the quantizer's own is a rival."""
+        limits = self.extremes.new_tensor(self.limits)[:, None]
+        ladder = _EDGES.minimum(torch.minimum(self.extremes * _HEADROOM, limits))
+        ends = self._spanning(self.extremes)
+        for side in (1, 0, 1, 0) if self._has_free_zero else [slice(None)]:
+            tried = ends.repeat(1, 1, _BINS)
+            tried[:, side] = ladder[:, side]
+            ends = self._better(ends, self._spanning(tried))
+        grid, old = self.grid, self.ends_of(self.grid)
+        ends = self._better(old, ends) if keeps_old else ends
+        scale = (ends.sum(1) / (grid.qmax - grid.qmin)).clamp(min=_LEAST_SCALE)
+        zero = (grid.qmin + ends[:, 0] / scale).round()
+        scale, zero = (x.view_as(grid.scale).to(grid.scale) for x in (scale, zero))
+        scale = scale.where((ends != old).any(1).view_as(scale).to(scale.device), grid.scale)
+        zero = zero.int() if self._has_free_zero else grid.zero_point
+        return dataclasses.replace(grid, scale=scale, zero_point=zero)
+
+    def error(self, ends: Tensor) -> Tensor:
+        """The outputs' noise, for each scale and each candidate along the last axis."""
+        step = ends.sum(1) / (self.grid.qmax - self.grid.qmin) / math.sqrt(12)
+        bins = _bin_of(step).long()
+        rounding = self._erased.gather(1, bins) + self._rounded.gather(1, bins) * step.square()
+        # Beyond the highest peaks, new samples are taken to thin out exponentially.
+        decay = ((self._tail - ends).clamp(max=0) / self._spread.clamp(min=1e-30)).exp()
+        clipping = self._clipped(ends).maximum(self._clipped(self._tail) * decay)
+        return rounding + (clipping + self._unforeseen * self.clips(ends)).sum(1)
+
+    def clips(self, ends: Tensor) -> Tensor:
+        return ends < self.extremes * (1 - 1e-6)
+
+    def correct(self, grid: Grid, side: int, noise: float) -> None:
+        """Takes the `noise` that clipping one side to this grid was measured to cause."""
+        ends = self.ends_of(grid)
+        unforeseen = max(noise - float(self._clipped(ends)[:, side].sum()), 0.0)
+        self._unforeseen[:, side] = unforeseen / max(int(self.clips(ends)[:, side].sum()), 1)
+
+    def ends_of(self, grid: Grid) -> Tensor:
+        return self._room(grid) * grid.scale.detach().cpu().view(-1, 1, 1)
+
+    def _room(self, grid: Grid) -> Tensor:
+        """The steps on either side of zero."""
+        zero = grid.zero_point.cpu().double().view(-1, 1)
+        return torch.stack([zero - grid.qmin, grid.qmax - zero], 1)
+
+    def _spanning(self, ends: Tensor) -> Tensor:
+        """The nearest ends that hold these, and that the zero point allows."""
+        if self._has_free_zero:
+            return ends
+        room = self._room(self.grid)
+        return room * (ends / room).where(room > 0, 0).amax(1, keepdim=True)
+
+    def _better(self, ends: Tensor, candidates: Tensor) -> Tensor:
+        errors = self.error(candidates).where(candidates.sum(1) > 0, math.inf)
+        least, best = errors.min(1, keepdim=True)
+        gains = least < (1 - _LEAST_GAIN) * self.error(ends)
+        return candidates.gather(2, best[:, None].expand_as(ends)).where(gains[:, None], ends)
+
+    def _clipped(self, ends: Tensor) -> Tensor:
+        return self._clipping.gather(2, _bin_of(ends).long()) * self.clips(ends)
+
+    def _by_scale(self, x: Tensor, samples: int) -> Tensor:
+        """As (samples, scales, positions)."""
+        x, axis = x.detach().float(), self.grid.axis
+        has_rows = x.shape[:1] == (samples,) and axis != 0
+        x = x if axis is None else x.movedim(axis, int(has_rows))
+        return x.reshape(samples if has_rows else 1, len(self._counts), -1)
 
 
-def by_scale(grid: Grid, x: Tensor, mask: Tensor | None) -> Tensor:
-    """The values that count, as (positions, scales)."""
-    if grid.axis is not None:
-        return counted(x, mask, grid.axis)
-    return (x if mask is None else counted(x, mask)).reshape(-1, 1)
+def _bin_of(sizes: Tensor) -> Tensor:
+    return (sizes.float().view(torch.int32) >> _SHIFT).sub_(_FIRST_BIN).clamp_(0, _BINS - 1)
+
+
+def _beyond(table: Tensor) -> Tensor:
+    """The sum over each bin and all further from zero."""
+    return table.flip(-1).cumsum(-1).flip(-1)
+
+
+def _highest(peaks: list[Tensor]) -> Tensor:
+    return torch.cat(peaks, 2).sort(2, descending=True).values[..., : _TAIL + 1]
+
+
+def _without_gradients(counts: Tensor, signal: float) -> Tensor:
+    """All values count alike, as if the outputs had this tensor's SQNR. A mask's constant, which
+    is far from all the others, does not count.
+    """
+    used = counts.flatten(0, 1).any(0)[1:].nonzero().flatten() + 1
+    gaps = used[1:][(used.diff() > _MASK_GAP) & (_EDGES[used[1:]] > 1000)]
+    counts = counts * (torch.arange(_BINS) < min(gaps.tolist(), default=_BINS))
+    return counts * signal / (counts * _EDGES.square()).sum().clamp(min=1e-30)

@@ -1,116 +1,129 @@
-"""The step "ranges": chooses the range of each activation's quantizer by its squared error."""
+"""The one fitter of activations' ranges. Each gets the one that costs the outputs least.
 
-from __future__ import annotations
+A histogram foresees that from gradients. Those say nothing of a value that has saturated, so the
+model is then run with the clipping that was chosen, and what harms it more than foreseen is undone.
+"""
 
 import functools
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
-from ..analysis.outputs import OutputMeter
-from ..analysis.probing import Probe
-from ..analysis.replay import OnActivation
+from ..analysis.positions import fitted
+from ..analysis.probing import Probe, tracked
 from ..analysis.samples import Batch, Side
-from ..errors import ExtractionError, first_sentence
-from ..extract.grid_edits import check_storable
-from ..extract.placement import Edit, Entry
-from ..ir.grid import Grid, is_same
-from ..ir.program import Program
-from ..ir.quantizers import QuantizerMatch
-from ..report import Row
+from ..analysis.workspace import Workspace
+from ..extract.placement import Placement
+from ..ir.grid import Grid, clipped
 from ..support import ranks
-from .histogram import Histogram, by_scale
-from .rows import report_row
+from .histogram import Histogram
+
+UNLIMITED = math.inf, math.inf
+_ROUNDS, _SUSPECT = 3, 1 / 8
+"""Ends that cause this share of the clipping's noise are measured one by one."""
+_End = tuple[str, int]
+"""A quantizer's name, and 0 for its low end or 1 for its high one."""
 
 
-def with_better_ranges(workspace, placement, layers, journal):
-    grids, rows = journal.keep("", Ranges(workspace, placement, layers).solve)
-    return placement.then(Edit([Entry(k, x) for k, x in grids.items()])), rows
+class RangeFitter:
+    """For the quantizers that have `histograms`. In its runs, the others clip and do not round."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        placement: Placement,
+        histograms: Mapping[str, Histogram],
+        float_weights: bool,
+    ) -> None:
+        self.workspace, self.histograms = workspace, histograms
+        self.batches = workspace.samples.on(Side.FIT)
+        pairs = {route: workspace.pair(placement, route) for route in workspace.routes}
+        self.probes = {route: Probe(models, float_weights) for route, models in pairs.items()}
+        found = (x for pair in pairs.values() for x in pair.quantized.program.quantizers.values())
+        self._others = {x.name: x.quantizer.grid for x in found if x.name not in histograms}
+
+    def fit(
+        self, keeps_old: bool, shown: bool, observe: Callable[[str, Tensor], None] | None = None
+    ) -> dict[str, Grid]:
+        """With `keeps_old`, each quantizer's own grid is among the candidates."""
+        batches = ranks.with_progress(self.batches, "Fitting ranges", shown, "batch")
+        signal = sum(ranks.gather(sum(self._probe(batch, observe) for batch in batches)))
+        for histogram in self.histograms.values():
+            histogram.close(signal)
+        grids = {name: x.best_grid(keeps_old) for name, x in self.histograms.items()}
+        for _ in range(_ROUNDS):
+            surprises = {k: x for each in ranks.gather(self._surprises(grids)) for k, x in each}
+            for (name, side), noise in surprises.items():
+                self.histograms[name].correct(grids[name], side, noise)
+            grids |= {name: self.histograms[name].best_grid(keeps_old) for name, _ in surprises}
+            if not surprises:
+                break
+        for batch in self.batches:
+            self.workspace.store.drop((batch, "unclipped"))
+        return grids
+
+    def _probe(self, batch: Batch, observe: Callable[[str, Tensor], None] | None) -> float:
+        """Fills the histograms, and returns the outputs' energy."""
+        probe, anchors = self.probes[self.workspace.route(batch)], list[Tensor]()
+
+        def tap(name: str, x: Tensor, _: object) -> Tensor:
+            y = self._unrounded(name, x)
+            if name in self.histograms and y.numel():
+                keep = fitted(batch.mask, tuple(y.shape[:-1]))
+                seen = y.detach() if keep is None else y.detach() * keep[..., None].to(y.device)
+                y = tracked(y, anchors)
+                y.register_hook(self.histograms[name].add(seen, batch.size))
+                if observe:
+                    observe(name, seen)
+            return y
+
+        with torch.enable_grad():
+            replay = probe.replay.overridden(probe.floats, tap, keeps_gradients=True)
+            outputs = replay.run(batch.load())
+            list(probe.backward_passes(outputs, anchors, batch.mask, batch.seed, 1))
+        self.workspace.store.put((batch, "unclipped"), outputs := [y.detach() for y in outputs])
+        return probe.signal(outputs, batch.mask)
+
+    def _surprises(self, grids: dict[str, Grid]) -> list[tuple[_End, float]]:
+        """If clipping alone does more harm than was foreseen in all: the ends to blame for it."""
+        foreseen, ends = 0.0, list[_End]()
+        for name, histogram in self.histograms.items():
+            foreseen += float(histogram.error(chosen := histogram.ends_of(grids[name])).sum())
+            ends += [(name, side) for side in (0, 1) if histogram.clips(chosen)[:, side].any()]
+        noises = {x: self._noise(grids, x, ends) for x in self.batches if ends}
+        total = sum(ranks.gather(sum(noises.values())))
+        if total <= foreseen or not any(noises.values()):
+            return []
+        worst = max(noises, key=noises.__getitem__)
+        measure = functools.partial(self._noise, grids, worst)
+        found = _culprits(ends, noises[worst], measure, _SUSPECT * noises[worst])
+        return [(end, noise * total / noises[worst]) for end, noise in found]
+
+    def _noise(self, grids: dict[str, Grid], batch: Batch, ends: list[_End]) -> float:
+        def clip(name: str, x: Tensor, _: object) -> Tensor:
+            x, sides = self._unrounded(name, x), [(name, side) in chosen for side in (0, 1)]
+            return clipped(grids[name], x, *sides) if any(sides) else x
+
+        probe, chosen = self.probes[self.workspace.route(batch)], set(ends)
+        outputs = probe.replay.overridden(probe.floats, clip).run(batch.load())
+        return probe.noise(outputs, self.workspace.store.peek((batch, "unclipped")), batch.mask)
+
+    def _unrounded(self, name: str, x: Tensor) -> Tensor:
+        if name in self.histograms:
+            low, high = self.histograms[name].limits
+            return x.clamp(-low, high)
+        grid = self._others.get(name)
+        return x.clone() if grid is None else clipped(grid, x)
 
 
-class Ranges:
-    """From the float model's activations. It is of the whole model, and comes before the others."""
-
-    name = "ranges"
-
-    def __init__(self, workspace, placement, layers: Collection[str] | None) -> None:
-        """With `layers`, only for the quantizers that feed those."""
-        self.samples, self.w, self.p = workspace.samples, workspace, placement
-        found: dict[str, tuple[Program, QuantizerMatch]] = {}
-        for program in (workspace.program(placement, x) for x in workspace.routes):
-            for name, match in program.quantizers.items():
-                is_wanted = layers is None or not set(match.layers).isdisjoint(layers)
-                if match.role == "activation" and is_wanted:
-                    found.setdefault(name, (program, match))
-        self.quantizers = {name: found[name] for name in ranks.common(found)}
-
-    def check(self, name: str) -> Grid:
-        """A quantizer's grid, if the model could store another."""
-        program, match = self.quantizers[name]
-        if (grid := match.quantizer.grid) is None:
-            raise ExtractionError(match.quantizer.note)
-        check_storable(program, match, grid.replace(scale=grid.scale * 2))
-        return grid
-
-    def solve(self) -> tuple[dict[str, Grid], list[Row]]:
-        """New grids, if the outputs gain by them, and the report's rows."""
-        grids, rows = {}, {}
-        for name in self.quantizers:
-            try:
-                grids[name] = self.check(name)
-            except ExtractionError as error:
-                rows[name] = report_row(name, "", [f"ranges: {first_sentence(error)}"])
-        if not grids:
-            return {}, list(rows.values())
-        originals = self.samples.on(Side.FIT)
-        fitted = self._histograms(grids, originals)
-        judged = self._histograms(grids, self.samples.validation_batches(Side.CHOOSE))
-        new = {x: fitted[x].best_grid(self.quantizers[x][1].has_free_zero_point) for x in grids}
-        new = {name: grid for name, grid in new.items() if not is_same(grid, grids[name])}
-        before, after = self._outputs_with([{}, new])
-        kept = {} if after.is_worse_than(before) else new
-        for name, grid in grids.items():
-            why = "new ones made the outputs worse" if name in new else "it has the best one"
-            steps, notes = (self.name, []) if name in kept else ("", [f"ranges: {why}"])
-            sqnrs = judged[name].sqnr(grid), judged[name].sqnr(kept.get(name, grid))
-            rows[name] = report_row(name, steps, notes, None, None, *sqnrs)
-        for name in rows:
-            rows[name]["label"] = self.quantizers[name][1].label
-        return kept, [rows[name] for name in self.quantizers]
-
-    @functools.cached_property
-    def _probes(self) -> dict[object, Probe]:
-        return {x: Probe(self.w.pair(self.p, x)) for x in self.w.routes}
-
-    def _outputs_with(self, choices: list[dict[str, Grid]]) -> list[OutputMeter]:
-        """With float weights, and each of these sets of new grids for the activations."""
-
-        def run(grids, batch):
-            probe = self._probes[self.w.route(batch)]
-            return probe.run(probe.replay.inputs(batch.load()), on_activation=on_grids(grids))
-
-        return [
-            self.w.score(functools.partial(run, x), self.samples.validation_batches(Side.CHOOSE))
-            for x in choices
-        ]
-
-    def _histograms(self, grids: dict[str, Grid], batches: list[Batch]) -> dict[str, Histogram]:
-        histograms = {name: Histogram(grid) for name, grid in grids.items()}
-
-        def observe(mask: Tensor | None, name: str, x: Tensor, _: Callable[[], Tensor]) -> Tensor:
-            if name in grids and x.numel():
-                histograms[name].add(by_scale(grids[name], x, mask))
-            return x.clone()
-
-        for batch in batches:
-            inputs = self.w.route(batch).quantized.inputs(batch.load())
-            observer = functools.partial(observe, batch.mask)
-            self._probes[self.w.route(batch)].run(inputs, on_activation=observer)
-        for histogram in histograms.values():
-            histogram.close()
-        return histograms
-
-
-def on_grids(grids: dict[str, Grid]) -> OnActivation:
-    """These quantizers get new grids, and the others stay as they are."""
-    return lambda name, x, run: grids[name].snap(x) if name in grids else run()
+def _culprits(
+    ends: list[_End], noise: float, measure: Callable[[list[_End]], float], least: float
+) -> Iterator[tuple[_End, float]]:
+    """By halving: each of the ends that causes more than `least` alone."""
+    if len(ends) == 1:
+        yield ends[0], noise
+    for half in (ends[: len(ends) // 2], ends[len(ends) // 2 :]) if ends[1:] else ():
+        if (part := measure(half)) > least:
+            yield from _culprits(half, part, measure, least)

@@ -1,11 +1,13 @@
 """Puts a model's activation quantizers where a runtime fuses them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..analysis.parts import parts_of
 from ..analysis.positions import MaskFunction
 from ..analysis.samples import Side
 from ..analysis.workspace import Run, Workspace
@@ -16,17 +18,19 @@ from ..extract.placement import Edge, Edit, Entry, Placement
 from ..extract.placing import copy_name
 from ..ir import ops
 from ..ir.fusion import Fusion, Group, QuantizerSpec, data_inputs, role_of, wanted_groups
-from ..ir.grid import Grid
+from ..ir.grid import Grid, range_of
 from ..ir.labels import label_of
 from ..ir.node import Depends, Node, aliased_storages
 from ..ir.quantizers import QuantizerMatch
 from ..report import Report, Row
+from ..support import ranks
 from ..support.data import Transform
 from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from .channel_scales import ChannelScales
-from .extremes import Extremes
+from .histogram import Histogram
+from .ranges import UNLIMITED, RangeFitter
 from .speed import speed_of
 from .weights import adapted_weights
 
@@ -71,7 +75,7 @@ def retargeted(
 ) -> tuple[Placement, list[Row]]:
     """First all activation quantizers go, and the weights are adapted. Then the new ones come."""
     plan = _Plan(workspace, placement, runtime, fusion)
-    return plan.run(progress), plan.rows
+    return plan.run(progress), list(plan.rows.values())
 
 
 def report_of(workspace: Workspace, rows: list[Row], old: Run, new: Run, **facts: Any) -> Report:
@@ -95,7 +99,8 @@ class _Plan:
         self, workspace: Workspace, placement: Placement, runtime: str, fusion: Fusion
     ) -> None:
         self.workspace, self.runtime, self.fusion = workspace, runtime, fusion
-        self.source, self.rows, weights = workspace.program(placement), list[Row](), {}
+        self.source, self.rows, weights = workspace.program(placement), dict[str, Row](), {}
+        self.histograms: dict[str, Histogram] = {}
         if not any(map(fusion.takes, self.source.matches.values())):
             raise ExtractionError(
                 f"No layer has a weight that {runtime} multiplies in integers: those have at "
@@ -129,20 +134,34 @@ class _Plan:
         entries = {entry.name: entry for entry in self._kept_in_place()}
         covered = {edge for entry in entries.values() for edge in entry.edges}
         groups = [x for x in wanted_groups(self.program, self.fusion) if _trim(x, covered)]
-        last = [node for group in groups if group.is_last for node in group.sources]
-        extremes = Extremes(self.program, [node for x in groups for node in x.sources], last)
-        for batch in self.workspace.samples.on(Side.FIT):
-            extremes.add(self.workspace.route(batch).quantized.inputs(batch.load()), batch.mask)
+        group_of = {}
         for group in groups:
-            if extremes.mixed.isdisjoint(group.sources):
-                entry = self._entry(group, extremes, entries)
-                entries[entry.name] = entry
-            else:
-                label = label_of(self.program.tape, group.sources[0])
-                self._note(group.sources[0].name, label, "left float", "its parts differ in scale")
+            entry = self._entry(group, entries)
+            entries[entry.name], group_of[entry.name] = entry, group
+        last = {name for name, group in group_of.items() if group.is_last}
+        grids, mixed = self._fitted(Edit(list(entries.values())), last, progress)
+        for name in mixed:
+            del entries[name]
+            self.rows[name] |= {"change": "left float", "reason": "its parts differ in scale"}
         for match in (old.match for old in self.old if old.match.name not in entries):
-            self._note(match.name, match.label, "removed", f"{self.runtime} fuses nothing with it")
-        return self.bare.then(Edit(list(entries.values())))
+            if match.name not in mixed:
+                why = f"{self.runtime} fuses nothing with it"
+                self._note(match.name, match.label, "removed", why)
+        placed = [x._replace(grid=grids.get(name, x.grid)) for name, x in entries.items()]
+        return self.bare.then(Edit(placed))
+
+    def _fitted(self, edit: Edit, last: set[str], shown: bool) -> tuple[dict[str, Grid], set[str]]:
+        """The new grids, and those of the `last` quantizers whose parts no one grid can serve."""
+        mixed = set()
+
+        def observe(name: str, x: Tensor) -> None:
+            if name in last and parts_of(x):
+                mixed.add(name)
+
+        if not self.histograms:
+            return {}, set()
+        fitter = RangeFitter(self.workspace, self.bare.then(edit), self.histograms, False)
+        return fitter.fit(False, shown, observe), set().union(*ranks.gather(mixed))
 
     def _old_quantizers(self, scales: ChannelScales) -> list[_Old]:
         tape, found = self.source.tape, list[_Old]()
@@ -194,7 +213,7 @@ class _Plan:
             self._note(old.match.name, old.match.label, "one scale", old.note)
         return Entry(old.match.name, old.grid, edges, None, old.match.is_trainable)
 
-    def _entry(self, group: Group, extremes: Extremes, taken: Collection[str]) -> Entry:
+    def _entry(self, group: Group, taken: Collection[str]) -> Entry:
         """It keeps the name of an old quantizer of the same tensor, and if it can, the grid."""
         edges = tuple(Edge(x.name, reader.name if reader else None) for x, reader in group.edges)
         made = [x for x in group.sources if not _only_moves(x, group.sources)]
@@ -209,7 +228,27 @@ class _Plan:
             reason = old.note or f"{self.runtime} does not take its kind of grid"
         label = label_of(self.program.tape, group.sources[0])
         self._note(name, label, "refitted" if old else "added", reason)
-        return Entry(name, extremes.grid(made, self.fusion.activations.symmetric), edges)
+        spec = self.fusion.activations
+        grid, (lows, highs) = (
+            spec.blank_grid(made[0].device),
+            zip(*map(self._limits, made), strict=True),
+        )
+        self.histograms[name] = Histogram(grid, not spec.symmetric, (max(lows), max(highs)))
+        return Entry(name, grid, edges, None, any(x.match.is_trainable for x in self.old))
+
+    def _limits(self, node: Node) -> tuple[float, float]:
+        """How far a range may go: to what training learnt, and to a ReLU's, which it must imply."""
+        grids, limits = (
+            [x.grid or x.match.quantizer.grid for x in self._old_before(node)],
+            UNLIMITED,
+        )
+        if grids and all(grids):
+            lows, highs = zip(*map(range_of, filter(None, grids)), strict=True)
+            limits = -min(lows), max(highs)
+        while ops.is_identity(node):
+            node = node.args[0]
+        low, high = ops.clip_bounds(node) or (-math.inf, math.inf)
+        return max(min(limits[0], -low), 0.0), max(min(limits[1], high), 0.0)
 
     def _old_before(self, node: Node) -> list[_Old]:
         """The old quantizers of a tensor, and of those before it whose values it only moves."""
@@ -217,7 +256,7 @@ class _Plan:
         return self.old_of[node.name] + (self._old_before(node.args[0]) if moves else [])
 
     def _note(self, name: str, label: str, change: str, reason: str) -> None:
-        self.rows.append({"name": name, "label": label, "change": change, "reason": reason})
+        self.rows[name] = {"name": name, "label": label, "change": change, "reason": reason}
 
 
 def _trim(group: Group, covered: set[Edge]) -> bool:

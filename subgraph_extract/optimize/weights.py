@@ -20,7 +20,7 @@ from ..extract.placement import Entry, Placement
 from ..ir import ops
 from ..ir.find_quantizer import unrounded
 from ..ir.fusion import Fusion, QuantizerSpec
-from ..ir.grid import Grid
+from ..ir.grid import Grid, clipped
 from ..ir.interpreter import evaluate
 from ..ir.layers import Match
 from ..ir.node import Node
@@ -70,15 +70,18 @@ def _adapted(
     elif _has_no_opposite(steps, grid, layer, spec):
         reason = f"requantized within {spec.qmax}, so that a negative gain can go into its integers"
     if reason:
-        grid, value = _requantized(match.uses[0][1], spec, axis)
+        grid, value = _requantized(match.uses[0][1], grid, spec, axis)
     elif grid.zero_point.any():  # The same steps, which fit a signed type.
         limits: Any = {"qmin": min(int(steps.min()), -1), "qmax": max(int(steps.max()), 1)}
         grid = dataclasses.replace(grid, zero_point=0 * grid.zero_point, **limits)
     return Entry(match.name, dataclasses.replace(grid, stored=None), value=value), reason
 
 
-def _requantized(weight: Node, spec: QuantizerSpec, axis: int | None) -> tuple[Grid, Tensor]:
-    value = unrounded(weight)
+def _requantized(
+    weight: Node, old: Any, spec: QuantizerSpec, axis: int | None
+) -> tuple[Grid, Tensor]:
+    """From its float values. Training may have left some beyond the range, which stay clipped."""
+    value = clipped(old, unrounded(weight))
     return (grid := spec.weight_grid(value, axis)), grid.snap(value)
 
 
@@ -111,7 +114,9 @@ def _narrowed_weights(workspace: Workspace, placement: Placement, fusion: Fusion
     probe, noises = Probe(models := workspace.pair(placement, route)), Counter[Any]()
     for layer in (x for x in layers if x.node in probe.floats):
         match = program.weight_quantizer(layer)
-        narrow = _requantized(layer.weight, fusion.fast_weights, layer.op.output_axis)[1]
+        narrow = _requantized(
+            layer.weight, layer.layer.grid, fusion.fast_weights, layer.op.output_axis
+        )[1]
         weight = probe.floats[layer.node]["weight"] + (narrow - evaluate(layer.weight))
         probe.changes[layer.node][match.name] = {"weight": weight}
     batches = (x for x in workspace.samples.on(Side.FIT) if workspace.route(x) is route)
