@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 import subgraph_extract as se
-from subgraph_extract.cli.devices import resolve_device
 from subgraph_extract.cli.images import ImageFolder
+from subgraph_extract.cli.job import resolve_device
 
 WEIGHTS: dict[str, str] = {}
 """For each pretrained model that was asked for, where its weights came from."""

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from .deploy.onnx_file import export_onnx
     from .deploy.verify_onnx import verify_onnx
     from .extract.block import Block
+    from .extract.checkpoints import load, save
     from .extract.extraction import Graph, extract_layers, extract_model, trace
     from .extract.fold import fold_batchnorm
     from .extract.place import place
-    from .extract.save_load import load, save
     from .extract.sync import convert_sync_batchnorm, revert_sync_batchnorm
     from .extract.write_back import write_back
     from .ir.grid import Grid
@@ -78,7 +78,7 @@ _HOMES = {
     "extract.extraction": "Graph extract_layers extract_model trace",
     "extract.fold": "fold_batchnorm",
     "extract.place": "place",
-    "extract.save_load": "load save",
+    "extract.checkpoints": "load save",
     "extract.sync": "convert_sync_batchnorm revert_sync_batchnorm",
     "extract.write_back": "write_back",
     "ir.grid": "Grid",

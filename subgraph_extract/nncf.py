@@ -1,7 +1,5 @@
 """The ways in for NNCF's users: its extractor's signature, and a plug-in for its algorithms."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from collections.abc import Iterator

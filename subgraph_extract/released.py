@@ -1,7 +1,5 @@
 """Keeps what earlier releases pickled loadable. A pickle names modules and fields."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

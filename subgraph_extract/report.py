@@ -1,7 +1,5 @@
 """Results with one row per layer: a table in a terminal or a notebook, and JSON."""
 
-from __future__ import annotations
-
 import copy
 import html
 import json

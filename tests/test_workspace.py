@@ -11,7 +11,7 @@ import subgraph_extract as se
 from subgraph_extract import frontends
 from subgraph_extract.analysis.samples import Side
 from subgraph_extract.analysis.workspace import Workspace
-from subgraph_extract.extract.history import History
+from subgraph_extract.extract.placement import History
 
 from .helpers import Small, by_extremes, calibrated, images, randomised, rounded, sqnr
 from .test_cli import SMALL

@@ -1,7 +1,5 @@
 """Why a quantizer's error is as large as it is, and the call that mends it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Charts as inline SVG, for the page."""
 
-from __future__ import annotations
-
 import html
 import math
 import re

@@ -1,7 +1,5 @@
 """Measures each layer's quantization error."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

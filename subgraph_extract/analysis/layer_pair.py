@@ -12,7 +12,7 @@ from torch import Tensor
 from ..extract.affine import Affine
 from ..extract.block import Block, foldable_steps, folded
 from ..extract.build import build_block
-from ..extract.history import Rescaling
+from ..extract.placement import Rescaling
 from ..ir import ops
 from ..ir.channel_affine import ChannelAffine
 from ..ir.layers import Match
@@ -26,7 +26,7 @@ _NEAR = 8
 """A quantizer between a layer and its batch norm is at most so many calls."""
 
 
-class Target(NamedTuple):
+class FloatLayer(NamedTuple):
     """The float layer in the quantized layer's units, before that one's batch norm."""
 
     weight: Tensor
@@ -109,7 +109,7 @@ class LayerPair:
         return relative_error(weight, reference) > tolerance(weight.dtype)
 
 
-def target_of(reference: Block, block: Block) -> Target:
+def float_layer_for(reference: Block, block: Block) -> FloatLayer:
     conversion = foldable_steps(reference).then(foldable_steps(block).inverse())
     weight = reference.weight.to(at_least_float32(block.weight.dtype))
     if not torch.equal(conversion.gain, torch.ones_like(conversion.gain)):
@@ -119,7 +119,7 @@ def target_of(reference: Block, block: Block) -> Target:
         if reference.bias is None
         else reference.bias * conversion.gain + conversion.shift
     )
-    return Target(weight.data, bias.to(weight), conversion)
+    return FloatLayer(weight.data, bias.to(weight), conversion)
 
 
 def _effective_weight(match: Match, mode: str) -> Tensor:

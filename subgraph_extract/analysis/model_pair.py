@@ -1,7 +1,5 @@
 """A float model and its quantized copy, layer beside layer."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections import defaultdict
@@ -12,7 +10,7 @@ from torch import Tensor
 from ..errors import ExtractionError, quoted
 from ..extract.block import foldable_steps
 from ..extract.extraction import source_of
-from ..extract.history import Rescaling
+from ..extract.placement import Rescaling
 from ..ir.find_quantizer import unrounded
 from ..ir.interpreter import Cursor, evaluate
 from ..ir.layers import Match

@@ -1,7 +1,5 @@
 """Seeded inputs on which to check an engine or a file, beside its example."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

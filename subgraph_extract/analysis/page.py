@@ -1,7 +1,5 @@
 """Reports as one HTML page that loads nothing: the verdict, what to mend, charts, and tables."""
 
-from __future__ import annotations
-
 import math
 import re
 from html import escape

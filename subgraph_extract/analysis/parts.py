@@ -3,8 +3,6 @@
 An error that is nothing to the large part can be all of the small one, so each is judged apart.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

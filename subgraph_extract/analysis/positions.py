@@ -1,7 +1,5 @@
 """Which positions of a batch count. Padding does not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

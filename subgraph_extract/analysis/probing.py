@@ -20,7 +20,7 @@ from ..ir.interpreter import evaluate
 from ..ir.node import Node
 from ..ir.quantizer_call import QuantizerCall
 from ..support.memory import raise_if_out_of_memory
-from .layer_pair import target_of
+from .layer_pair import float_layer_for
 from .model_pair import ModelPair
 from .outputs import Output
 from .parts import parts_of
@@ -48,7 +48,7 @@ class Probe:
     def _find_floats(self, models: ModelPair) -> None:
         for pair in models.pairs.values():
             reference, block = pair.blocks()
-            target, dtype = target_of(reference, block), block.weight.dtype
+            target, dtype = float_layer_for(reference, block), block.weight.dtype
             weight, bias = target.weight.to(dtype), target.bias.to(dtype)
             self.floats[pair.quantized.node] = {"weight": weight, "bias": bias}
         twins = {node.name: node for node in models.reference.tape.nodes}

@@ -1,7 +1,5 @@
 """The one way to run an audited tape: whole, or a stretch at a time, with any overrides."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

@@ -4,14 +4,12 @@ They multiply a weight's columns by `s` and its input by `1/s`, which may be the
 before. The model computes the same, but its tensors no longer compare with the float model's.
 """
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 
-from ..extract.history import Rescaling
+from ..extract.placement import Rescaling
 from ..ir.linear_op import LinearOp
 from .sqnr import energy
 

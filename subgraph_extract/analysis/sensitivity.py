@@ -1,7 +1,5 @@
 """Gives every quantizer its share of the model's output error."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Hashable
@@ -162,7 +160,7 @@ class Study:
             share = 1.0 if math.isnan(share) else share  # Its error is infinite.
             is_worst = share > 0 and explained < _EXPLAINED and len(rows) < _MOST_EXPLAINED
             cause, remedy = self.diagnoses.get(name, ("", "")) if is_worst else ("", "")
-            row = {
+            row: Row = {
                 "name": name,
                 "label": match.label,
                 "role": match.role,

@@ -4,8 +4,6 @@ A value that lies near a rounding tie moves by a whole step if it is computed a 
 and later quantizers spread that. How far depends on the model, so it is measured.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

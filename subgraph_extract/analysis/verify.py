@@ -1,7 +1,5 @@
 """Proves blocks equal to the source, by running the source."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 
@@ -18,7 +16,7 @@ from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
 from ..support.trees import tensors_in
-from .taps import Taps, Tensors
+from .capture import Taps, Tensors
 
 
 class Parity(Report):

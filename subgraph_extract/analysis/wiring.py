@@ -1,7 +1,5 @@
 """What a layer's surroundings say about how to compare it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from ..ir import chain, ops

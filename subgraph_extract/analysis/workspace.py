@@ -11,9 +11,8 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..extract.extraction import source_of
-from ..extract.history import History, Rescaling
 from ..extract.place import placed, written_back
-from ..extract.placement import Edit, Placement
+from ..extract.placement import Edit, History, Placement, Rescaling
 from ..extract.placing import edited
 from ..ir.program import Program
 from ..support import ranks

@@ -1,7 +1,5 @@
 """The `subgraph-extract` command. Torch is imported only after the arguments are checked."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,7 +1,5 @@
 """The flags, and how they combine with a config file."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import re

@@ -1,7 +1,5 @@
 """The commands. Each returns the report to print."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Reads a config file, and builds the objects that it names."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect

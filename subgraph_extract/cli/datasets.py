@@ -1,7 +1,5 @@
 """Turns `--data`, or a config's dataset and dataloader, into batches."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import math

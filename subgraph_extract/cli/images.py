@@ -1,7 +1,5 @@
 """A folder of images as a dataset."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence

@@ -1,8 +1,8 @@
 """The models and inputs that a command works on, each made when it is first needed."""
 
-from __future__ import annotations
-
 import argparse
+import os
+import re
 import sys
 from collections import deque
 from functools import cached_property
@@ -30,7 +30,6 @@ from ..support.models import clone
 from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .datasets import Batches, as_inputs
-from .devices import resolve_device
 from .models import build_model, known_inputs
 from .programs import load_program
 from .quantize import quantize, quantize_for_runtimes
@@ -227,3 +226,19 @@ class Job:
 
     def _restored(self, model: nn.Module, checkpoint: Checkpoint) -> nn.Module:
         return restore(model, checkpoint, lambda: self.example).to(self.device)
+
+
+def resolve_device(name: str) -> torch.device:
+    """Under `torchrun`, "cuda" and "auto" are the GPU of the local rank."""
+    count, name = torch.cuda.device_count(), name.strip().lower()
+    if name == "cpu" or (name == "auto" and not count):
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"auto|cuda|(?:cuda:)?([0-9]{1,3})", name)):
+        raise ExtractionError(f"No device {name!r}. Say cpu, cuda, cuda:1, 0 or auto.")
+    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
+    if index >= count:
+        raise ExtractionError(
+            f"The device {name!r} needs CUDA, and torch sees {count or 'no'} GPU here. "
+            "Use --device cpu or --device auto."
+        )
+    return torch.device("cuda", index)

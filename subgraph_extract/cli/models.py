@@ -1,7 +1,5 @@
 """Builds the model that MODEL names, and asks it what inputs it takes."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Writes blocks as files that load without this library, and their manifest."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import re

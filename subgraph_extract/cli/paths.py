@@ -1,7 +1,5 @@
 """Every path of a command is resolved and checked here, before any work."""
 
-from __future__ import annotations
-
 import argparse
 import os
 from collections.abc import Iterator

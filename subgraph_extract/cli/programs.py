@@ -5,8 +5,6 @@ of containers, and pastes names into Python source. So a file is first held to w
 has: tensors, torch's own operators, names, and arithmetic on sizes.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import pickle

@@ -1,7 +1,5 @@
 """Post-training quantization by NNCF, in the settings that the command line offers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

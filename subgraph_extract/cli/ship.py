@@ -1,7 +1,5 @@
 """`ship`: quantize, retarget, recover, export, prove and time."""
 
-from __future__ import annotations
-
 import os
 import sys
 from html import escape

@@ -1,7 +1,5 @@
 """A file of tensors as a dataset."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Mapping

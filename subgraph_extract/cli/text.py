@@ -1,7 +1,5 @@
 """A text file as a dataset for a model of the transformers library."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

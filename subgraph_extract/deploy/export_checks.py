@@ -1,7 +1,5 @@
 """What `export_onnx` warns of, or refuses, once the file is made."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ..errors import ExtractionError, quoted
-from .onnx_patterns import op_of
+from .onnx_graph import op_of
 from .qdq import LAYER
 from .runtime import Runtime
 from .subject import Subject

@@ -1,7 +1,5 @@
 """ONNX files in which quantized weights are integers, and quantizers are Q/DQ pairs."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json
@@ -19,7 +17,7 @@ import torch
 from ..errors import ExtractionError, check_choice, check_names, suggest
 from ..extract.build import BATCHNORM_MODES
 from ..extract.extraction import source_of
-from ..extract.history import History
+from ..extract.placement import History
 from ..ir.node import Depends
 from ..support.files import PathLike, replacing
 from ..support.inputs import Inputs

@@ -3,22 +3,22 @@
 They go by whether quantizers stand straight before and after the layer.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .onnx_editing import add_initializer, insert_on_input, insert_on_output
-from .onnx_patterns import (
+from .onnx_graph import (
     HIDDEN,
     KEEP_GRID,
     SEEN_THROUGH,
+    add_initializer,
     array_of,
     dequantizer_of,
     grid_of,
+    insert_on_input,
+    insert_on_output,
     is_constant,
     is_zero,
     only_user,

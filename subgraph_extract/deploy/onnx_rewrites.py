@@ -1,15 +1,21 @@
 """Exact rewrites: the file computes the same, in a form that runtimes run faster or get right."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .onnx_editing import add_initializer, copy_inputs, insert_on_input
 from .onnx_fusing import REPEATED, requantize_input
-from .onnx_patterns import array_of, dequantizer_of, is_constant, only_user, op_of
+from .onnx_graph import (
+    add_initializer,
+    array_of,
+    copy_inputs,
+    dequantizer_of,
+    insert_on_input,
+    is_constant,
+    only_user,
+    op_of,
+)
 
 _END = 2**63 - 1
 

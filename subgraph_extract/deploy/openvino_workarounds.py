@@ -1,21 +1,23 @@
 """Copies that keep OpenVINO's optimizer from patterns that it gets wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from .onnx_editing import add_initializer, copy_inputs, floor_for, insert_on_input, insert_on_output
-from .onnx_patterns import (
+from .onnx_graph import (
     KEEP_GRID,
     LAYER_OPS,
     SEEN_THROUGH,
+    add_initializer,
     array_of,
     constants_in,
+    copy_inputs,
     dequantizer_of,
+    floor_for,
+    insert_on_input,
+    insert_on_output,
     is_constant,
     is_zero,
     op_of,

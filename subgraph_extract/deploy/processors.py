@@ -3,8 +3,6 @@
 Without VNNI, x86 adds pairs of products of a uint8 and an int8 in 16 bits, which saturate.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -14,8 +12,7 @@ import torch
 from ..errors import check_choice
 from ..ir.grid import SAFE_PEAK
 from ..support.devices import may_saturate
-from .onnx_editing import add_initializer
-from .onnx_patterns import activation_quantizers, array_of, is_constant
+from .onnx_graph import activation_quantizers, add_initializer, array_of, is_constant
 from .runtime import Runtime
 from .runtimes import PROCESSORS
 

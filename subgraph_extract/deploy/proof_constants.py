@@ -1,7 +1,5 @@
 """Checks a file's weights, biases, grids and tables against the source's. No input plays a part."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -19,8 +17,7 @@ from ..ir.layers import Match
 from ..ir.node import Depends, Node
 from ..ir.quantizer_call import QuantizerCall
 from ..ir.rounding import steps_of
-from .onnx_editing import add_initializer
-from .onnx_patterns import is_constant, only_user, op_of
+from .onnx_graph import add_initializer, is_constant, only_user, op_of
 from .proof_file import File, Seen, parameters_of, tensor_of
 
 _CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}

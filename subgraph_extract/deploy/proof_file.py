@@ -1,7 +1,5 @@
 """The file's side of a proof: where its layers and quantizers are, and runs that show values."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math
@@ -23,7 +21,7 @@ from ..ir.layers import Match
 from ..support.inputs import Inputs
 from .onnx_file import INPUTS, save
 from .onnx_fusing import REPEATED
-from .onnx_patterns import LAYER_OPS, array_of, constants_in, is_constant
+from .onnx_graph import LAYER_OPS, array_of, constants_in, is_constant
 from .qdq import LAYER
 from .runtimes.onnxruntime import Unoptimized
 from .session import Session

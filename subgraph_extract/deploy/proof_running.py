@@ -4,8 +4,6 @@ The file is run as it is, because looking inside can change how it is fused. Onl
 are in doubt is a copy probed, to find the place, and known bugs are tried, to find the cause.
 """
 
-from __future__ import annotations
-
 import functools
 import tempfile
 from pathlib import Path

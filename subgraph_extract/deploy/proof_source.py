@@ -1,7 +1,5 @@
 """The source's side of a proof: its audited program, and what the model itself gives."""
 
-from __future__ import annotations
-
 import functools
 import math
 

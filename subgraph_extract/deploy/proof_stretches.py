@@ -5,8 +5,6 @@ compared, and the replay goes on from the file's. So a fault shows only where it
 rounding ties do not spread.
 """
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import functools

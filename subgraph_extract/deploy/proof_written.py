@@ -1,7 +1,5 @@
 """The first half of a proof: the file, as it is written, computes what the source does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +11,7 @@ from ..errors import ExtractionError
 from ..ir.node import Depends, Node
 from ..support.memory import ignoring
 from . import proof_constants
-from .onnx_patterns import is_constant
+from .onnx_graph import is_constant
 from .proof_file import File, Seen, as_written, parameters_of, tensor_of
 from .proof_source import Source
 from .proof_stretches import Finding, Stretches

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..extract.block import Block, folded
+from ..extract.block import Block, Snap, folded
 from ..extract.region import Region
-from ..extract.snap import Snap
 from ..extract.whole import computed_constants, program_of_region, with_every_block
 from ..ir.cut import Cut
 from ..ir.find_quantizer import constant_grid, site_at

@@ -1,7 +1,5 @@
 """Torch's recurrent layers as ONNX's, which hold for any length. The exporter would unroll them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 The exporter would keep the example's windows of a pool, and OpenVINO resizes without antialiasing.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """What a runtime's module says of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """A file that is loaded in a runtime."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.util

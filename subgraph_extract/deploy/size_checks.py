@@ -4,8 +4,6 @@ ONNX has no assertion. So a `Reshape` that is named after the condition gets a s
 while it holds, and what it gives, a zero, is added to an output.
 """
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 
@@ -20,7 +18,7 @@ from ..extract.region import Region
 from ..ir.cut import Cut
 from ..ir.node import Node
 from ..ir.rewriter import Rewriter
-from .onnx_editing import add_initializer
+from .onnx_graph import add_initializer
 from .subject import Subject
 
 _DOMAIN = "subgraph_extract"

@@ -1,7 +1,5 @@
 """What is exported: a model, a region or a block, as a module that takes tensors in order."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

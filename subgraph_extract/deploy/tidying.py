@@ -1,7 +1,5 @@
 """What is done to the exporter's graph before it is saved."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,8 +7,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from .onnx_editing import add_initializer
-from .onnx_patterns import LAYER_OPS, array_of
+from .onnx_graph import LAYER_OPS, add_initializer, array_of
 from .qdq import BITS, LAYER, LAYER_SCOPE
 
 

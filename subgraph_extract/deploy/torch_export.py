@@ -1,7 +1,5 @@
 """Captures an extracted module with `torch.export`, for any batch size that it holds for."""
 
-from __future__ import annotations
-
 import re
 import traceback
 import warnings

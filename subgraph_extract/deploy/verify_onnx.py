@@ -1,7 +1,5 @@
 """Proves an ONNX file against its source, and reports on each layer."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import runtimes
 from .against_float import speed_against
-from .onnx_patterns import op_of
+from .onnx_graph import op_of
 from .processors import check_processor, why_not_here
 from .proof_file import File
 from .proof_running import Running

@@ -1,7 +1,5 @@
 """A weight's grid as ONNX should hold it: positive scales, and no zero point where it had none."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

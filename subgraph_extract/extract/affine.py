@@ -1,7 +1,5 @@
 """The steps after a layer: a gain and a shift for each channel, and a frozen batch norm."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

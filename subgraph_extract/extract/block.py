@@ -1,7 +1,5 @@
 """The standalone module for one layer."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable
@@ -190,3 +188,24 @@ def folded(block: Block) -> Block:
     result.folded_gain, result.holds_norm = steps.gain.cpu(), block.holds_norm
     result.folded_rank = weight.dim() if isinstance(norm, FrozenBatchNorm) else None
     return result
+
+
+class Snap(nn.Module):
+    """A quantizer on a block's input."""
+
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        self.grid = grid
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.grid.snap(x)
+
+
+class OnItsGrid(nn.Module):
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        assert block.layer.input_grid is not None
+        self.snap, self.block = Snap(block.layer.input_grid), block
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.block(self.snap(x))

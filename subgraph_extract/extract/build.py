@@ -1,7 +1,5 @@
 """Makes modules of what matching found."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Iterable
 from typing import Any

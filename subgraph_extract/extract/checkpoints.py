@@ -1,6 +1,4 @@
-"""Reads weights as people save them, and writes our checkpoints."""
-
-from __future__ import annotations
+"""`save` and `load`: reads weights as people save them, and writes our checkpoints."""
 
 import contextlib
 import itertools
@@ -18,11 +16,14 @@ from torch import Tensor, nn
 from ..errors import ExtractionError, quoted, suggest
 from ..ir.graph_model import GraphModel
 from ..support.data import digest
-from ..support.files import write_whole
+from ..support.files import PathLike, write_whole
+from ..support.inputs import Inputs, Model
 from ..support.memory import raise_if_out_of_memory
-from ..support.models import is_wrapped_by_nncf, plain_path
-from .history import History
+from ..support.models import clone, device_of, is_wrapped_by_nncf, plain_path
+from ..support.state import grad_mode, keep_rng, under
+from .extraction import source_of
 from .nncf_models import compress, with_quantizers
+from .placement import History
 from .saved_graphs import Example, fit_graph, graph_of
 from .tensor_files import CHECKSUM, CONFIG_KEYS, read_tensors
 
@@ -216,3 +217,25 @@ def _as_state(value: Any) -> Mapping[str, Any] | None:
 
 def _some(keys: list[str]) -> str:
     return quoted(keys[:20]) + (f" and {len(keys) - 20} more" if len(keys) > 20 else "")
+
+
+@under(grad_mode(False), keep_rng)
+def save(model: Model, path: PathLike, *, example_inputs: Inputs = None) -> None:
+    """As safetensors, whatever the name. It needs `example_inputs` only for a model that is not
+    NNCF's or exported, and that none of our calls returned.
+    """
+    write_checkpoint(source_of(model), Path(path), example=example_inputs, pickled=False)
+
+
+@under(grad_mode(False), keep_rng)
+def load(float_model: Model, path: PathLike, *, example_inputs: Inputs = None) -> nn.Module:
+    """The model that was saved, on the float model's device. That gives only the architecture.
+
+    `example_inputs` are only for a model that takes objects of your own or refuses made-up
+    values, and for the packed weights that the command line's `int4` writes.
+    """
+    architecture = source_of(float_model)
+    checkpoint = read_checkpoint(Path(path), None, allow_pickle=False, quiet=True)
+    model = restore(clone(architecture), checkpoint, lambda: example_inputs)
+    device = device_of(architecture)
+    return (model.to(device) if device else model).eval()

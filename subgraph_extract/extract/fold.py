@@ -1,7 +1,5 @@
 """Folds the batch norms of a whole model."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Folds by swapping tensors and modules, so that a model keeps its class and its code."""
 
-from __future__ import annotations
-
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Folds by rewriting an FX graph. Each call of a shared layer gets tensors of its own."""
 
-from __future__ import annotations
-
 import copy
 from collections import Counter, defaultdict
 from typing import Any

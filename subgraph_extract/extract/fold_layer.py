@@ -1,7 +1,5 @@
 """What both kinds of whole-model folding share: when it is sound, and the new tensors."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Plans the changes that give a quantizer another grid."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch
@@ -107,7 +105,7 @@ def no_place(match: QuantizerMatch, setting: Setting) -> ExtractionError:
 
 
 def has_place(program: Program, setting: Setting) -> bool:
-    """Whether a plain number is kept where it is saved with the model: see `Store.number`."""
+    """Whether a plain number is kept where it is saved with the model: see `ModelEditor.number`."""
     node, key, _ = setting
     if program.source is not None and isinstance(unwrap(program.source), GraphModel):
         return key != "levels"

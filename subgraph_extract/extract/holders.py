@@ -1,7 +1,5 @@
 """Switches a quantizer off, or replaces it, in the module or the FX node that holds it."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -16,7 +14,7 @@ from ..ir.node import Call, Tape
 from ..ir.quantizer_call import QuantizerCall
 from ..ir.quantizers import QuantizerMatch
 from ..support.models import is_a, unwrap
-from .model_editor import Store
+from .model_editor import ModelEditor
 from .placing import quantizer_tensors
 
 
@@ -37,40 +35,42 @@ class FakeQuantizer(nn.Module):
         return fake_quant.placed_quantize(x, **tensors, **self.given)
 
 
-def replace(store: Store, match: QuantizerMatch, grid: Grid | None, swaps_modules: bool) -> None:
+def replace(
+    editor: ModelEditor, match: QuantizerMatch, grid: Grid | None, swaps_modules: bool
+) -> None:
     """At each of its sites. Unless it `swaps_modules`, the `state_dict` keeps its keys."""
     for site in dict.fromkeys(match.sites):
         if site.source is None:
             raise _not_held(match, "only its integers are stored")
         if grid is None and (
-            _turn_off(store, match.tape, site) or _bypass(store, match.tape, site)
+            _turn_off(editor, match.tape, site) or _bypass(editor, match.tape, site)
         ):
             continue
-        module = _module_of(store, match.tape, site)
+        module = _module_of(editor, match.tape, site)
         if module is None or not swaps_modules:
             raise _not_held(match, "no module of its own holds it")
         new = nn.Identity() if grid is None else FakeQuantizer(match.name, grid, match.is_trainable)
-        _swap(store, module, new.eval())
+        _swap(editor, module, new.eval())
 
 
-def _turn_off(store: Store, tape: Tape, site: QuantizerCall) -> bool:
+def _turn_off(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
     """By a switch that the toolkit saves with the model."""
-    model, module = unwrap(store.model), store.modules.get(tape.calls[site.node.call].path)
+    model, module = unwrap(editor.model), editor.modules.get(tape.calls[site.node.call].path)
     if isinstance(model, GraphModel) and site.node.kind == "placed_quantize":
-        store.undo.append(model.set_argument(site.node, "name", None))
+        editor.undo.append(model.set_argument(site.node, "name", None))
         return True
     for kind, name in (("BaseQuantizer", "enabled"), ("FakeQuantizeBase", "fake_quant_enabled")):
         if is_a(module, kind):
             switch = getattr(module, name)
-            store.undo.append(functools.partial(switch.copy_, switch.clone()))
+            editor.undo.append(functools.partial(switch.copy_, switch.clone()))
             switch.zero_()
             return True
     return False
 
 
-def _bypass(store: Store, tape: Tape, site: QuantizerCall) -> bool:
+def _bypass(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
     """Its nodes stay in the graph, unread, so that those after them keep their numbers."""
-    module = store.graph()
+    module = editor.graph()
     spans = {node: tape.aliases.get(node.name) for node in module.graph.nodes} if module else {}
     found = [
         node
@@ -82,39 +82,39 @@ def _bypass(store: Store, tape: Tape, site: QuantizerCall) -> bool:
         source: Any = node.args[0]
         if ops.raw_name(node.target).startswith("dequantize"):
             source = source.args[0]
-        copy = _copy_after(store, node, source)
+        copy = _copy_after(editor, node, source)
         for user in list(node.users):
-            store.undo.append(functools.partial(user.replace_input_with, copy, node))
+            editor.undo.append(functools.partial(user.replace_input_with, copy, node))
             user.replace_input_with(node, copy)
     return bool(found)
 
 
-def _copy_after(store: Store, node: fx.Node, source: fx.Node) -> fx.Node:
+def _copy_after(editor: ModelEditor, node: fx.Node, source: fx.Node) -> fx.Node:
     """A reader may overwrite what it gets."""
-    store.edit_graph()
+    editor.edit_graph()
     with node.graph.inserting_after(node):
         copy = node.graph.call_function(torch.ops.aten.clone.default, (source,))
     copy.meta = dict(node.meta)
-    store.undo.append(functools.partial(node.graph.erase_node, copy))
+    editor.undo.append(functools.partial(node.graph.erase_node, copy))
     return copy
 
 
-def _module_of(store: Store, tape: Tape, site: QuantizerCall) -> nn.Module | None:
+def _module_of(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> nn.Module | None:
     """The module whose whole work this site is."""
     call = tape.calls[site.node.call]
     inside = [x for x in tape.nodes[call.start : call.stop] if x.depends == site.node.depends]
     is_whole = site.source not in call and (not site.node.depends or inside[-1] is site.node)  # type: ignore[operator]
-    module = store.modules.get(call.path) if call.path and is_whole else None
-    is_graph = isinstance(unwrap(store.model), GraphModel)
+    module = editor.modules.get(call.path) if call.path and is_whole else None
+    is_graph = isinstance(unwrap(editor.model), GraphModel)
     return (
         None if is_graph or module is None or any(x.kind in ops.LAYERS for x in inside) else module
     )
 
 
-def _swap(store: Store, old: nn.Module, new: nn.Module) -> None:
-    for parent in store.modules.values():
+def _swap(editor: ModelEditor, old: nn.Module, new: nn.Module) -> None:
+    for parent in editor.modules.values():
         for name in [name for name, child in parent._modules.items() if child is old]:
-            store.undo.append(functools.partial(parent._modules.__setitem__, name, old))
+            editor.undo.append(functools.partial(parent._modules.__setitem__, name, old))
             parent._modules[name] = new
 
 

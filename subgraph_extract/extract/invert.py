@@ -1,7 +1,5 @@
 """Works out what a model must store for one of its computed constants to have a given value."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 import torch

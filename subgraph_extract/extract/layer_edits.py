@@ -1,7 +1,5 @@
 """Plans the changes to a model's tensors that make one of its layers compute what a block does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 
 import torch

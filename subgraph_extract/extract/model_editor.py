@@ -1,7 +1,5 @@
 """Changes a model's tensors and settings, and lists how to change them back."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from typing import Any
@@ -26,7 +24,7 @@ _FX_NAMES = {
 }
 
 
-class Store:
+class ModelEditor:
     def __init__(self, model: Any, undo: Undo) -> None:
         self.model, self.undo = model, undo
         self.is_program = isinstance(model, torch.export.ExportedProgram)

@@ -1,7 +1,5 @@
 """Makes a float model ready for the weights of one of NNCF's checkpoints."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor, nn

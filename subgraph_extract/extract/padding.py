@@ -1,7 +1,5 @@
 """The padding inside a block."""
 
-from __future__ import annotations
-
 import bisect
 from typing import Any
 

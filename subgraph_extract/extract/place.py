@@ -16,14 +16,12 @@ from ..ir.grid import Grid
 from ..ir.program import Program
 from ..ir.selection import select
 from ..support.data import ordered_inputs
-from ..support.inputs import Inputs, Model, as_arguments
+from ..support.inputs import Inputs, Model, Signature, as_arguments
 from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import EXAMPLE, copy_of, unwrap
-from ..support.signature import Signature
 from ..support.state import grad_mode, under
 from .extraction import program_without_branches, source_of
-from .history import History
-from .placement import Edge, Edit, Entry, Placement
+from .placement import Edge, Edit, Entry, History, Placement
 from .placing import edited
 from .write_back import write_edits
 

@@ -1,7 +1,5 @@
 """The standalone module for any cut: it replays nodes."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import types

@@ -1,7 +1,5 @@
 """What a trained region changes in its model."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -1,7 +1,5 @@
 """Any model as a graph that can be stored, and a stored graph as a model again."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -14,10 +12,9 @@ from ..frontends import result_of
 from ..frontends.fx_graph import stored_inputs
 from ..ir.graph_model import GraphModel
 from ..ir.program import Program
-from ..support.inputs import Arguments, Inputs, as_inputs
+from ..support.inputs import Arguments, Inputs, as_inputs, example_of
 from ..support.memory import raise_if_out_of_memory
 from ..support.models import EXAMPLE, device_of, unwrap
-from ..support.signature import example_of
 from ..support.trees import map_tensors
 from .extraction import program_of, program_without_branches, shapes_last_seen
 from .place import as_graph

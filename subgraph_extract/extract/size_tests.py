@@ -1,7 +1,5 @@
 """Finds the tests of a size in a model's code that make no difference, by trying both branches."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator

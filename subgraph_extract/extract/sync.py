@@ -3,8 +3,6 @@
 Only the class of each copied module changes, so all that the module holds stays as it was.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads files of tensors, without running code from them."""
 
-from __future__ import annotations
-
 import argparse
 import enum
 import json

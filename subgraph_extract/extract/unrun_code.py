@@ -5,8 +5,6 @@ So the code around the pair is read too. A module is *open* if its way depends o
 branched on one, or takes a flag that the caller can set.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """A model or a region as one cut in which every layer is a block, to export or accelerate."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch.nn.functional as F

@@ -1,7 +1,5 @@
 """Stores edited blocks, regions and grids in their source: the one call that changes a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,11 +24,11 @@ from .extraction import program_of, shapes_last_seen, source_of
 from .grid_edits import check_storable, no_place, plan_grid, site_of
 from .invert import Edits, invert
 from .layer_edits import plan, plan_together
-from .model_editor import Store
+from .model_editor import ModelEditor
 from .region import Region, cut_of
 from .region_edits import blocks_in, plan_region
 
-Edit = Block | Region | Grid | None
+Change = Block | Region | Grid | None
 
 
 @on_out_of_memory("the example's batch size")
@@ -56,7 +54,7 @@ def write_back(
 
 def write_edits(
     model: Model,
-    edits: Mapping[str, Edit],
+    edits: Mapping[str, Change],
     inputs: Inputs,
     known: Program | None = None,
     swaps_modules: bool = True,
@@ -77,11 +75,11 @@ class _Writer:
         self,
         model: Model,
         inputs: Any,
-        edits: Mapping[str, Edit],
+        edits: Mapping[str, Change],
         undo: Undo,
         known: Program | None,
     ) -> None:
-        self.model, self.inputs, self.store = model, inputs, Store(model, undo)
+        self.model, self.inputs, self.editor = model, inputs, ModelEditor(model, undo)
         self.program = known or program_of(model, inputs)
         named = self.program.quantizer
         self.grids = {named(name).name: x for name, x in edits.items() if isinstance(x, Grid)}
@@ -96,14 +94,14 @@ class _Writer:
         values = self._values_to_keep()
         regridded = self._store_grids()
         regions = [plan_region(self.program, *item) for item in self.regions.items()]
-        self.store.tensors(self._merged(regions))
+        self.editor.tensors(self._merged(regions))
         if regridded or any(regions):
             self._read_again()
         self._check_grids()
         values = {name: self._grid(name).snap(value.float()) for name, value in values.items()}
         requantized = [invert(self._tensor(name), value) for name, value in values.items()]
         if edits := self._merged([*requantized, *self._plan_blocks()]):
-            self.store.tensors(edits)
+            self.editor.tensors(edits)
             self._read_again()
         self._check(values)
 
@@ -122,14 +120,14 @@ class _Writer:
                 except ExtractionError:
                     changes[name] = grid
         for name, new in changes.items():
-            holders.replace(self.store, self.program.quantizer(name), new, swaps_modules)
+            holders.replace(self.editor, self.program.quantizer(name), new, swaps_modules)
         if changes:
             self._read_again()
         if left := [name for name in self.off if name in self.program.quantizers]:
             raise ExtractionError(f"After writing, {left[0]!r} was still on, so nothing was kept.")
 
     def _read_again(self) -> None:
-        self.store.finish()
+        self.editor.finish()
         del self.program  # Or two sets of dequantized weights would be alive at once.
         self.program = program_of(self.model, self.inputs)
 
@@ -170,10 +168,10 @@ class _Writer:
 
     def _store_grids(self) -> bool:
         plans = [(x, plan_grid(x, grid, used)) for x, grid, used in self._wanted_grids()]
-        self.store.tensors(self._merged([found.tensors for _, found in plans]))
+        self.editor.tensors(self._merged([found.tensors for _, found in plans]))
         for match, found in plans:
             for setting in found.numbers:
-                if not self.store.number(self.program.tape, setting):
+                if not self.editor.number(self.program.tape, setting):
                     raise no_place(match, setting)
         return any(found.tensors or found.numbers for _, found in plans)
 
@@ -220,12 +218,12 @@ class _Writer:
             )
 
 
-def _by_name(edits: Any) -> dict[str, Edit]:
+def _by_name(edits: Any) -> dict[str, Change]:
     if isinstance(edits, Iterable) and not isinstance(edits, Mapping):
         listed = list(edits)
         if all(isinstance(block, Block) for block in listed):
             return {block.layer.name: block for block in listed}
-    if isinstance(edits, Mapping) and all(isinstance(edit, Edit) for edit in edits.values()):
+    if isinstance(edits, Mapping) and all(isinstance(edit, Change) for edit in edits.values()):
         return dict(edits)
     raise ExtractionError(
         "Pass a list of Blocks, or a dict: of Blocks by layer name, of regions by module path, "
@@ -233,7 +231,7 @@ def _by_name(edits: Any) -> dict[str, Edit]:
     )
 
 
-def _stand_in_inputs(model: Model, edits: dict[str, Edit]) -> Any:
+def _stand_in_inputs(model: Model, edits: dict[str, Change]) -> Any:
     """Blocks, regions and grids remember the shapes of the inputs that they were found with."""
     source = source_of(model)
     known = [

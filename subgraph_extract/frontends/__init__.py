@@ -1,7 +1,5 @@
 """Lowers any source to a tape. Nothing after this package knows where a tape came from."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Collection, Iterator

@@ -4,8 +4,6 @@ Wherever a tensor enters or leaves a module, the two must agree. The replay then
 source's own value, so that each stretch is judged alone, and rounding ties do not spread.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter
 from typing import Any

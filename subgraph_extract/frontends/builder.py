@@ -1,7 +1,5 @@
 """Appends nodes to a tape: names them, and gives every in-place write an edge."""
 
-from __future__ import annotations
-
 import re
 import reprlib
 import weakref

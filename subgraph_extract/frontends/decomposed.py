@@ -1,7 +1,5 @@
 """Puts back together the calls that `run_decompositions()` broke apart."""
 
-from __future__ import annotations
-
 import itertools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The front end for FX graphs, symbolic or exported: walks their nodes."""
 
-from __future__ import annotations
-
 import inspect
 import operator
 from typing import Any

@@ -1,7 +1,5 @@
 """The leaf modules of a symbolic graph, when there is no input to run them on."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

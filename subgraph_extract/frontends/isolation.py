@@ -5,8 +5,6 @@ attributes hold. A deep copy would double the memory, fail on pruned modules, an
 that reaches the original.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from typing import Any

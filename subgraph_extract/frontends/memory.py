@@ -1,7 +1,5 @@
 """Which node each tensor object stands for, and the undoing of writes to the model's tensors."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Torch's private switches for function modes and dispatch modes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

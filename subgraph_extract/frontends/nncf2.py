@@ -1,7 +1,5 @@
 """What NNCF 2's `NNCFNetwork` adds to an eager recording: its input shapes and its node names."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections import defaultdict

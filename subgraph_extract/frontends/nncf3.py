@@ -3,8 +3,6 @@
 All that this library assumes about NNCF 3's graphs and hook storage is in this file.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Recognises TensorFlow's "same" padding where the code that computes it branches on sizes."""
 
-from __future__ import annotations
-
 import bisect
 
 import torch

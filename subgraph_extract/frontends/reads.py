@@ -4,8 +4,6 @@ Sizes are followed, and a few facts are harmless. Anything else is guarded if it
 and refused if not.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ It trusts nothing that it has not seen. A write is found by the tensor's version
 call's name. An operator that ran without a call being seen gives a node that cannot be extracted.
 """
 
-from __future__ import annotations
-
 import operator
 import types
 from collections.abc import Callable

@@ -4,8 +4,6 @@ A rewrite records some helper calls, and returns the last one. The model's code 
 result of its own call.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 import types

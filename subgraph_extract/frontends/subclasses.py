@@ -1,7 +1,5 @@
 """Weights that are tensor subclasses, such as torchao's, as nodes on plain tensors."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

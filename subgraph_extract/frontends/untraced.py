@@ -1,7 +1,5 @@
 """Finds values that look constant, but came from the inputs through NumPy or TorchScript."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 An operator may overwrite its tensors, and draw random numbers. What is not said here is refused.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import importlib

@@ -1,7 +1,5 @@
 """The one pattern: after a layer, a chain of steps that scale and shift each channel."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A tape as JSON and named tensors. Reading it gives no call that is not `allowed`."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence

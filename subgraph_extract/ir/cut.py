@@ -1,7 +1,5 @@
 """A part of a tape that can be run by itself."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

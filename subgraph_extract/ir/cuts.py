@@ -1,7 +1,5 @@
 """Cuts a tape between tensors: which nodes a region needs, and when they hold."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Known quantizers as plain torch calls, so that a region runs without the toolkit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

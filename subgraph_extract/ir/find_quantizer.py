@@ -1,7 +1,5 @@
 """Finds the quantizer that a value comes from."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

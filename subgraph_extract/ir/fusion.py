@@ -4,8 +4,6 @@ Integer work starts at the layers, and spreads through the operators that the ru
 integers, for as long as that leads to another layer.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterator

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ExtractionError
-from ..support.inputs import Arguments, portable_specs
+from ..support.inputs import Arguments, Signature, portable_specs
 from ..support.models import device_of, owner_of
-from ..support.signature import Signature
 from ..support.trees import map_leaves, map_tensors, tensors_in
 from . import allowed, codec
 from .cut import Cut

@@ -1,7 +1,5 @@
 """Runs nodes: whole regions, a model a stretch at a time, and single constants."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finds the layers on a tape, and says why it passes over the calls that only look like one."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """The vocabulary: one spelling for each call that matching reads, and facts about the rest."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -1,7 +1,5 @@
 """The few operations that only this library's graphs contain."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """One place on a tape where a quantizer acts, and how its parameters become a `Grid`."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Hashable

@@ -1,7 +1,5 @@
 """The one table of the calls that quantize. `quantizers/formats.py` reads each format."""
 
-from __future__ import annotations
-
 from enum import Enum, auto
 
 import torch

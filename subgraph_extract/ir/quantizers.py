@@ -1,7 +1,5 @@
 """Lists a model's quantizers, each with the places where it acts and the layers that it feeds."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter
@@ -12,8 +10,8 @@ from ..released import Versioned
 from . import ops, quantizer_kinds
 from .find_quantizer import constant_grid, constant_site, site_at
 from .grid import Grid
-from .labels import label_of
 from .layers import Match
+from .names import label_of
 from .node import Depends, Node, Tape, constants_of
 from .quantizer_call import QuantizerCall, size_of
 

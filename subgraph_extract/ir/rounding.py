@@ -1,7 +1,5 @@
 """Rounding to a grid. Every quantizer, solver and exporter here does it by these calls."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

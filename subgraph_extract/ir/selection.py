@@ -1,7 +1,5 @@
 """What lies between some names: its tensors, what they are called, and whether it is one layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from . import cuts

@@ -1,7 +1,5 @@
 """For each format of quantizer: how it computes its grid, and how it stores another."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 

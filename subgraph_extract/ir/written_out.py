@@ -1,7 +1,5 @@
 """Recognises `(integers - zero_point) * scale`, written out in any toolkit's own code."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

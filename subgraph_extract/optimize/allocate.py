@@ -4,8 +4,6 @@ Error before calibration is a poor guide to error after it. So each layer is sol
 number of bits, and the output error of those results is estimated on samples that were held out.
 """
 
-from __future__ import annotations
-
 import bisect
 import math
 from collections import defaultdict
@@ -15,7 +13,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, sparse
 
-from ..analysis.layer_pair import LayerPair, target_of
+from ..analysis.layer_pair import LayerPair, float_layer_for
 from ..analysis.positions import MaskFunction
 from ..analysis.probing import Probe
 from ..analysis.replay import unquantized
@@ -228,5 +226,5 @@ def _knapsack(
 def _block(pair: LayerPair, grid: Any) -> Block:
     """The float weight, rounded to its new grid."""
     reference, block = pair.blocks()
-    block.weight.copy_(target_of(reference, block).weight)
+    block.weight.copy_(float_layer_for(reference, block).weight)
     return block.requantize(grid)

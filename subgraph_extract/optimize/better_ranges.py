@@ -20,8 +20,8 @@ from ..ir.quantizers import QuantizerMatch
 from ..report import Row
 from ..support import ranks
 from .histogram import Histogram
+from .problem import report_row
 from .ranges import UNLIMITED, RangeFitter
-from .rows import report_row
 
 
 def better_ranges(

@@ -1,7 +1,5 @@
 """The values that a source can store for each of a layer's weights."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

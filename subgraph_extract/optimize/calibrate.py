@@ -25,8 +25,7 @@ from . import STEPS
 from .better_ranges import better_ranges
 from .journal import Journal
 from .pipeline import Pipeline, check_is_quantized
-from .problem import LayerStep
-from .rows import undone
+from .problem import LayerStep, undone
 
 LAYER_STEPS: dict[str, type[LayerStep]] = {
     name: importlib.import_module(f".step_{name}", __package__).STEP for name in STEPS[1:]

@@ -4,8 +4,6 @@ If channel `c` is multiplied by `g[c]` where it is made, and the weights that re
 that, one scale serves all the channels and gives the same integers.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import defaultdict
@@ -16,8 +14,7 @@ from torch import Tensor
 
 from ..extract.block import foldable_steps
 from ..extract.build import bare_block
-from ..extract.history import Rescaling
-from ..extract.placement import Entry
+from ..extract.placement import Entry, Rescaling
 from ..ir import chain, ops
 from ..ir.grid import Grid
 from ..ir.interpreter import evaluate

@@ -1,7 +1,5 @@
 """Searches for a weight's scales and zero points."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """What one layer should compute, and how far a weight and a bias are from that."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -10,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..analysis.layer_pair import LayerPair, target_of
+from ..analysis.layer_pair import LayerPair, float_layer_for
 from ..analysis.positions import fitted
 from ..analysis.sqnr import SQNRMeter, energy
 from ..errors import ExtractionError
@@ -48,7 +46,7 @@ class CallTarget:
     def __init__(self, pair: LayerPair) -> None:
         self.pair = pair
         reference, self.block = pair.blocks()
-        self.op, self.target = self.block.op, target_of(reference, self.block)
+        self.op, self.target = self.block.op, float_layer_for(reference, self.block)
         self.matrix = self.op.matrix(self.target.weight)
         self.gain, self.shift = (t.to(self.matrix) for t in foldable_steps(self.block))
         bias = self.block.bias

@@ -25,7 +25,6 @@ from .bounds import StorableWeights, usable
 from .gptq import GPTQSolver, NormalEquations
 from .hessian import Blocking
 from .objective import Example, Objective
-from .rows import report_row
 
 Examples = Callable[[], Iterable[Example]]
 Changes = dict[str, Any]
@@ -251,3 +250,32 @@ def _choice(candidates: list[Candidate], meters: list[SQNRMeter]) -> int:
     kept = [n for n, x in zip(noises, candidates, strict=True) if x.matrix is candidates[0].matrix]
     is_near = noises[last] < min(*kept, candidates[last].leeway * min(noises))
     return last if is_near else noises.index(min(noises))
+
+
+def report_row(
+    name: str,
+    steps: str,
+    notes: Iterable[str],
+    changed: float | None = None,
+    damping: float | None = None,
+    sqnr_before: float | None = None,
+    sqnr_after: float | None = None,
+) -> Row:
+    return {
+        "name": name,
+        "label": name,
+        "steps": steps or "none",
+        "changed": changed,
+        "damping": damping,
+        "sqnr_before": sqnr_before,
+        "sqnr_after": sqnr_after,
+        "note": "; ".join(notes),
+    }
+
+
+def undone(row: Row) -> Row:
+    if row["steps"] == "none":
+        return row
+    figures = {"changed": row["changed"] and 0.0, "damping": None, "sqnr_after": row["sqnr_before"]}
+    note = "; ".join(filter(None, ["undone: the model's output got worse", row["note"]]))
+    return row | figures | {"steps": "none", "note": note}

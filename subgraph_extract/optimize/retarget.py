@@ -12,6 +12,7 @@ from ..analysis.positions import MaskFunction
 from ..analysis.samples import Side
 from ..analysis.workspace import Run, Workspace
 from ..deploy import runtimes
+from ..deploy.against_float import speed_of
 from ..deploy.processors import check_processor
 from ..errors import ExtractionError
 from ..extract.placement import Edge, Edit, Entry, Placement
@@ -19,7 +20,7 @@ from ..extract.placing import copy_name
 from ..ir import ops
 from ..ir.fusion import Fusion, Group, QuantizerSpec, data_inputs, role_of, wanted_groups
 from ..ir.grid import Grid, range_of
-from ..ir.labels import label_of
+from ..ir.names import label_of
 from ..ir.node import Depends, Node, aliased_storages
 from ..ir.quantizers import QuantizerMatch
 from ..report import Report, Row
@@ -31,7 +32,6 @@ from ..support.state import measuring
 from .channel_scales import ChannelScales
 from .histogram import Histogram
 from .ranges import UNLIMITED, RangeFitter
-from .speed import speed_of
 from .weights import adapted_weights
 
 

@@ -1,7 +1,5 @@
 """The step "bias": removes each channel's mean error."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ..errors import ExtractionError

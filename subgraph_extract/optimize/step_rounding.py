@@ -1,7 +1,5 @@
 """The step "rounding": chooses a weight's integers, by GPTQ."""
 
-from __future__ import annotations
-
 from .gptq import HEAVY_DAMPING, LIGHT_DAMPING, USUAL_DAMPING, Regularization
 from .objective import FEW_ROWS, MANY_ROWS
 from .problem import Candidate, LayerStep

@@ -1,7 +1,5 @@
 """The step "scales": chooses a weight's scales and zero points, together with its integers."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 from ..analysis.wiring import feeds_rectifier

@@ -1,7 +1,5 @@
 """The accuracies that `recover` can aim at, and how far a model is from one."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Picks the fastest way to run a block, a region or a model that agrees with it."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable

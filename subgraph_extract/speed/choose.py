@@ -1,7 +1,5 @@
 """Races candidates, after dropping those that cannot be made or that disagree."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Records a function's CUDA kernels once, and replays them. All use of streams is in this file."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import weakref

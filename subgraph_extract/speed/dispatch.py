@@ -3,8 +3,6 @@
 The module keeps its class, its attributes and its `state_dict`, and its tensors stay the truth.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 import warnings

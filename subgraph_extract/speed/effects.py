@@ -1,7 +1,5 @@
 """An engine gives tensors, and does nothing else. This finds whether a model does more."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

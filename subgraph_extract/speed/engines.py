@@ -1,7 +1,5 @@
 """An engine: one fast way to run a block, a region or a model, as it is at one moment."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -4,8 +4,6 @@ Constants are computed once, each block gets its fastest kernel, and images stay
 layout. Between integer kernels activations stay bytes, so a quantizer there is no step of its own.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable

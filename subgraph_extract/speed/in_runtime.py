@@ -1,7 +1,5 @@
 """Runs a subject as our own ONNX export, in a runtime."""
 
-from __future__ import annotations
-
 import functools
 import tempfile
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ from torch import Tensor
 from ..deploy import runtimes
 from ..deploy.subject import Subject
 from ..errors import GuardError
-from ..extract.snap import Snap
+from ..extract.block import Snap
 from ..support.trees import tensors_in
 
 

@@ -3,8 +3,6 @@
 A kernel is part of an engine, so its weight never changes, and it never needs gradients.
 """
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One block's latency and memory."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

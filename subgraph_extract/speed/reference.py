@@ -13,9 +13,8 @@ from ..analysis.replay import Replay
 from ..analysis.spread import Allowance
 from ..deploy.subject import Subject, subject_of
 from ..errors import ExtractionError, GuardError
-from ..extract.block import Block
+from ..extract.block import Block, OnItsGrid
 from ..extract.region import Region, bound_inputs
-from ..extract.snap import OnItsGrid
 from ..extract.whole import program_of_region
 from ..ir.graph_model import GraphModel
 from ..ir.grid import SAFE_PEAK, peak_integer

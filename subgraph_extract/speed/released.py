@@ -1,15 +1,12 @@
 """Opens the accelerated modules that were pickled in format versions 0 to 2."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..extract.block import Block
 from ..released import Versioned
-from ..support.inputs import Spec
-from ..support.signature import Signature
+from ..support.inputs import Signature, Spec
 from ..support.trees import map_tensors, tensors_in
 from .dispatch import Dispatcher
 from .engines import Recipe

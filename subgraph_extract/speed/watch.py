@@ -1,7 +1,5 @@
 """Notices any change to tensors and modules, at a cost that does not grow with a tensor's size."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import operator

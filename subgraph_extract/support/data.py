@@ -1,7 +1,5 @@
 """The forms that `data` may take."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import warnings

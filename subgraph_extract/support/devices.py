@@ -1,7 +1,5 @@
 """What differs between devices."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

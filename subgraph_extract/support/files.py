@@ -1,7 +1,5 @@
 """Writes a file whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os

@@ -1,16 +1,16 @@
-"""Example inputs: their three forms, and stand-ins for them."""
+"""Example inputs: their three forms, stand-ins for them, and how a tape takes them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..errors import ExtractionError
-from .trees import keyed_leaves, leaves, map_tensors, tensors_in
+from ..errors import ExtractionError, GuardError
+from .trees import Keys, keyed_leaves, leaves, map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -76,3 +76,53 @@ Inputs: TypeAlias = Any
 """One call's: a tensor, a tuple of positional arguments or a dict of keyword arguments."""
 Data: TypeAlias = Any
 """An iterable of batches, or an `nncf.Dataset`."""
+
+
+class Signature(NamedTuple):
+    """Takes a model's arguments, by position or by name, and gives its tape's tensors."""
+
+    names: list[str]
+    """Of the positional arguments."""
+    keys: list[Keys]
+    """Where each of the tape's inputs is among the arguments."""
+    flags: dict[Keys, str]
+    """All that is in the arguments, as text. A tensor is empty."""
+    specs: Arguments | None = None
+
+    @staticmethod
+    def of(names: list[str], arguments: Arguments, inputs: list[Tensor]) -> Signature:
+        given = _leaves(names, *arguments)
+        keys = [[key for key, x in given.items() if x is tensor] for tensor in inputs]
+        # One tensor may be given twice.
+        picked = [found[sum(x is inputs[n] for x in inputs[:n])] for n, found in enumerate(keys)]
+        return Signature(names, picked, _flags(given), portable_specs(arguments))
+
+    def tensors(self, args: Any, kwargs: Any) -> list[Tensor]:
+        given = _leaves(self.names, args, kwargs)
+        if _flags(given) != self.flags:
+            raise GuardError(
+                "The model was recorded with other arguments than these. Make it again, from "
+                "inputs like them."
+            )
+        return [given[key] for key in self.keys]
+
+    def example(self, device: torch.device | None) -> Arguments:
+        if self.specs is None:
+            raise ExtractionError("The model takes objects of your own: pass example_inputs.")
+        return example_of(self.specs, device)
+
+
+def example_of(specs: Arguments, device: torch.device | None) -> Arguments:
+    """Noise. Integers are ones, so that a mask hides nothing."""
+    return map_tensors(
+        sample(specs, device), lambda x: x if x.is_floating_point() else torch.ones_like(x)
+    )
+
+
+def _leaves(names: list[str], args: Any, kwargs: Any) -> dict[Keys, Any]:
+    keys = [*names, *range(len(names), len(args))]
+    return dict(keyed_leaves(dict(zip(keys, args, strict=False)) | kwargs))
+
+
+def _flags(given: dict[Keys, Any]) -> dict[Keys, str]:
+    return {key: "" if isinstance(x, Tensor) else repr(x) for key, x in given.items()}

@@ -1,7 +1,5 @@
 """Running out of memory is an error of its own, which no fallback may take for something else."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Facts about the modules that users hand in: wrappers, paths, devices and copies."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools

@@ -3,8 +3,6 @@
 Every exchange starts with `gather`, so that a rank that has failed can answer with its failure.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Remembers what containers, helper objects and random generators hold, to put it back."""
 
-from __future__ import annotations
-
 import functools
 import pickle
 import random

@@ -4,8 +4,6 @@ A change is a function that first lists its own undoing, and only then acts. Und
 harm. So Ctrl-C can come between any two lines, which a `with` statement does not survive.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import gc

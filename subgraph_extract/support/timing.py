@@ -1,7 +1,5 @@
 """Times calls against each other, and measures their memory."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time

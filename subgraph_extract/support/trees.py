@@ -1,7 +1,5 @@
 """Walks nested values: the arguments of a call, and a user's inputs and outputs."""
 
-from __future__ import annotations
-
 import argparse
 import copy
 import dataclasses

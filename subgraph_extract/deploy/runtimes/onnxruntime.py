@@ -4,8 +4,6 @@ It fuses an operator whose inputs all come from `DequantizeLinear`, and whose ou
 `QuantizeLinear`, each with one scale: see its `core/optimizer/qdq_transformer`.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile
@@ -21,8 +19,19 @@ import onnx_ir as ir
 from ...ir.fusion import Fusion
 from ...ir.ops import CONVOLUTIONS
 from .. import known_bugs, onnx_fusing, onnx_rewrites
-from .. import onnxruntime_workarounds as workarounds
-from ..onnx_patterns import SEEN_THROUGH, dequantizer_of, op_of, why_not_bytes
+from ..onnx_graph import (
+    SEEN_THROUGH,
+    activation_quantizers,
+    array_of,
+    copy_inputs,
+    dequantizer_of,
+    grid_of,
+    insert_on_input,
+    insert_on_output,
+    is_constant,
+    op_of,
+    why_not_bytes,
+)
 from ..runtime import KnownBug, Runtime
 from ..session import Session
 
@@ -122,6 +131,38 @@ def unsign_beside_moves(graph: ir.Graph) -> bool:
     return onnx_rewrites.unsign(graph, list(filter(is_beside_a_move, graph)))
 
 
+def hide_float_weights(graph: ir.Graph) -> bool:
+    """onnxruntime would quantize a float weight between quantizers. Copying the input stops it."""
+    layers = [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm")]
+    layers = [
+        x for x in layers if is_constant(x.inputs[1]) and dequantizer_of(x.inputs[0], SEEN_THROUGH)
+    ]
+    for layer in layers:
+        insert_on_input(graph, layer, "Sum", ".input")
+    return bool(layers)
+
+
+def hide_channel_scales(graph: ir.Graph) -> bool:
+    """onnxruntime would fuse an activation's scales for each channel into kernels that take one."""
+    quantizers = [x for x in activation_quantizers(graph) if array_of(x.inputs[1]).size > 1]
+    for quantizer in quantizers:
+        insert_on_input(graph, quantizer, "Sum", ".input")
+        for dequantizer in quantizer.successors():
+            insert_on_output(graph, dequantizer, "Sum")
+    return bool(quantizers)
+
+
+def hide_double_quantizers(graph: ir.Graph) -> bool:
+    """onnxruntime would turn two pairs in a row into one, which rounds otherwise."""
+
+    def follows_another(node: ir.Node) -> bool:
+        before = dequantizer_of(node.inputs[0], SEEN_THROUGH)
+        return before is not None and grid_of(before) != grid_of(node)
+
+    single = (x for x in activation_quantizers(graph) if array_of(x.inputs[1]).size == 1)
+    return copy_inputs(graph, filter(follows_another, single))
+
+
 RUNTIME = Runtime(
     "onnxruntime",
     OnnxRuntime,
@@ -138,13 +179,13 @@ RUNTIME = Runtime(
         onnx_rewrites.pool_means,
         KnownBug(
             "merged quantizers, as the runtime turns two Q/DQ pairs in a row into one",
-            workarounds.hide_double_quantizers,
+            hide_double_quantizers,
         ),
         onnx_fusing.repeat_quantizers,
-        workarounds.hide_channel_scales,
+        hide_channel_scales,
         KnownBug(
             "a float weight between quantizers, which the runtime quantizes by itself",
-            workarounds.hide_float_weights,
+            hide_float_weights,
         ),
         onnx_fusing.add_biases_apart,
         unsign_beside_moves,

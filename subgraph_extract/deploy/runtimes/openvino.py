@@ -4,8 +4,6 @@ Its low-precision transformations run a layer in integers if its input and its w
 quantized. The layer may give floats, and takes its activation and the next quantizer with it.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections import Counter
@@ -18,7 +16,7 @@ import onnx_ir as ir
 from ...ir.fusion import ACTIVATION_PRODUCTS, Fusion, QuantizerSpec
 from .. import known_bugs, onnx_fusing, onnx_rewrites
 from .. import openvino_workarounds as workarounds
-from ..onnx_patterns import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
+from ..onnx_graph import KEEP_GRID, dequantizer_of, op_of, why_not_bytes
 from ..runtime import KnownBug, Runtime
 from ..session import Session
 

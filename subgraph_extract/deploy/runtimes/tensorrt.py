@@ -4,8 +4,6 @@ Its rules are read from the comment on `IDequantizeLayer` in `NvInfer.h`, and fr
 operators of its ONNX parser, for release 10. Neither they nor the session have run in TensorRT.
 """
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -16,7 +14,7 @@ import onnx_ir as ir
 import torch
 
 from ...ir.fusion import INT8, Fusion
-from ..onnx_patterns import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
+from ..onnx_graph import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
 from ..runtime import Runtime
 from ..session import Session
 
