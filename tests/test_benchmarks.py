@@ -17,6 +17,7 @@ from benchmarks import (
     parity,
     recovery,
     retargeting,
+    scaling,
     sensitivity,
     shipping,
     whole,
@@ -85,6 +86,14 @@ def test_calibration_and_sensitivity(tmp_path):
 def test_retargeting_and_recovery(tmp_path):
     flags = with_images(tmp_path)
     assert retargeting.main(flags) == 0 and recovery.main(flags) == 0
+
+
+def test_scaling(tmp_path):
+    assert scaling.main(["--quick", "--output", str(tmp_path)]) == 0
+    assert (
+        len(json.loads((tmp_path / "scaling.json").read_text())["results"]["scaling"]["layers"])
+        == 6
+    )
 
 
 def test_shipping(tmp_path):

@@ -139,7 +139,7 @@ def test_checkpoints_with_a_placement(folder, stored):
         close(se.load(Net(), file)(x), y, 1e-5)
 
 
-NEW_DEFAULTS = {("export_onnx", "signed"): "None"}
+NEW_DEFAULTS = {("export_onnx", "signed"): "None", ("export_onnx", "int4"): "None"}
 """Each has its upgrade step in the changelog."""
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -60,21 +60,42 @@ class Probe:
                     self.floats[user] |= {} if value is None else {key: value}
 
     def run(
-        self, inputs: list[Tensor], on: Hashable = None, on_activation: OnActivation | None = None
+        self,
+        inputs: list[Tensor],
+        on: Collection[Hashable] = (),
+        on_activation: OnActivation | None = None,
     ) -> list[Tensor]:
-        """The outputs, with one change or none, or else with activations treated as given."""
+        """The outputs with only these changes, or else with activations treated as given."""
 
-        def only_one(name: str, x: Tensor, quantize: Callable[[], Tensor]) -> Tensor:
-            return quantize() if name == on else x.clone()
+        def only_those(name: str, x: Tensor, quantize: Callable[[], Tensor]) -> Tensor:
+            return quantize() if name in on else x.clone()
 
-        arguments = {node: x | self.changes[node].get(on, {}) for node, x in self.floats.items()}
-        return self.replay.overridden(arguments, on_activation or only_one)(inputs)
+        arguments = {node: dict(x) for node, x in self.floats.items()}
+        for node, given in arguments.items():
+            for key in filter(on.__contains__, self.changes[node]):
+                given |= self.changes[node][key]
+        return self.replay.overridden(arguments, on_activation or only_those)(inputs)
 
-    def toggle(
-        self, key: Hashable, inputs: list[Tensor], outputs: list[Tensor], mask: Tensor | None
-    ) -> float:
-        """One change's error, from a run with it. `outputs` are those without."""
-        return self.noise(self.run(inputs, key), outputs, mask)
+    def toggled(
+        self,
+        keys: list[Hashable],
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        mask: Tensor | None,
+        negligible: float = 0.0,
+    ) -> dict[Hashable, float]:
+        """Each change's error, from a run with it. `outputs` are those without.
+
+        Where gradients have vanished, so has the error. So many are tried at once, and halved
+        only if their error is not `negligible`.
+        """
+        if not keys[1:] or negligible:
+            noise = self.noise(self.run(inputs, set(keys)), outputs, mask) if keys else 0.0
+            if not keys[1:] or noise <= negligible:
+                return {key: noise / len(keys) for key in keys}
+        halves = keys[: len(keys) // 2], keys[len(keys) // 2 :]
+        first, second = (self.toggled(x, inputs, outputs, mask, negligible) for x in halves)
+        return first | second
 
     def noise(self, changed: list[Tensor], outputs: list[Tensor], mask: Tensor | None) -> float:
         noise = 0.0

@@ -34,7 +34,7 @@ _RUINED_SQNR, _MOST_RUINED = 6.0, 3
 _EXPLAINED, _MOST_EXPLAINED = 0.8, 10
 """The worst quantizers get a cause, until they make up this share or number."""
 _OBSERVED_SAMPLES, _TRIED_SAMPLES = 4, 16
-_CANCELLED_DB = 3
+_CANCELLED_DB, _NEGLIGIBLE = 3, 1e-6
 _NO_SUM = (
     "The shares do not add up: errors cancel, as they do in a calibrated model, whose layers make "
     "up for the quantizers before them. Go by the gains, or rank the uncalibrated model."
@@ -136,11 +136,14 @@ class Study:
             worst = sorted(self.local, key=self.local.__getitem__)[:_MOST_RUINED]
             self.toggled |= {name for name in worst if self.local[name] < _RUINED_SQNR}
         self.toggled |= {name for name, error in errors.items() if error is None}
-        for name, error in errors.items():
-            toggle = error is None or name in self.toggled
-            self.noise[name] += (
-                probe.toggle(name, inputs, outputs, mask) if toggle else error or 0.0
-            )
+        self.toggled |= {name for name, error in errors.items() if error is None}
+        estimates = {name: x or 0.0 for name, x in errors.items() if name not in self.toggled}
+        others = [name for name in errors if name in self.toggled]
+        toggled = probe.toggled(
+            others, inputs, outputs, mask, _NEGLIGIBLE * sum(estimates.values())
+        )
+        for name, error in (estimates | toggled).items():
+            self.noise[name] += error
         self.signal += probe.signal(outputs, mask)
 
     def cancels(self) -> bool:

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 from torch import Tensor
 
 from ..analysis.spread import Allowance, distance
@@ -21,7 +20,7 @@ from ..support.devices import may_saturate
 from ..support.memory import ignoring
 from ..support.tolerances import TIES_TOLERANCE, is_identical
 from .onnx_file import save
-from .proof_file import as_written
+from .proof_file import File, as_written
 from .proof_stretches import Finding
 from .proof_written import Written
 from .runtime import KnownBug, Runtime
@@ -104,7 +103,7 @@ class Running:
 
     def _confirms(self, bug: KnownBug) -> bool:
         """Whether its experiment brings the runtime much closer to what the file says."""
-        model = ir.load(self.file.path)
+        model = File(self.file.path).model
         if not bug.workaround(model.graph):
             return False
         with tempfile.TemporaryDirectory() as folder, ignoring(ExtractionError):

@@ -44,8 +44,9 @@ def verify_onnx(
     The file runs on this machine, unless it will be served on another kind of `processor`.
     """
     check_processor(processor)
-    target, file = runtimes.named(runtime), File(Path(path))
-    example = file.in_order(example_inputs)
+    if (target := runtimes.named(runtime)).session.device == "cpu":
+        target.session.imported()
+    example = (file := File(Path(path))).in_order(example_inputs)
     plain = None if float_model is None else source_of(float_model)
     return prove(Source(source_of(model), example), file, target, processor, plain)
 
@@ -56,8 +57,6 @@ def prove(
 ) -> Parity:
     """`float_model` may be a program that holds for the source's example, or `None`."""
     runtime, obstacle = target.name, why_not_here(target, processor)
-    if target.session.device == "cpu":
-        target.session.imported()
     written, cause = Written(source, file), ""
     try:
         written.check()

@@ -10,7 +10,7 @@ from ..errors import ExtractionError
 from ..ir import fake_quant, ops
 from ..ir.graph_model import GraphModel
 from ..ir.grid import Grid
-from ..ir.node import Call, Tape
+from ..ir.node import Tape
 from ..ir.quantizer_call import QuantizerCall
 from ..ir.quantizers import QuantizerMatch
 from ..support.models import is_a, unwrap
@@ -50,7 +50,7 @@ def replace(
         if module is None or not swaps_modules:
             raise _not_held(match, "no module of its own holds it")
         new = nn.Identity() if grid is None else FakeQuantizer(match.name, grid, match.is_trainable)
-        _swap(editor, module, new.eval())
+        editor.swap(module, new.eval())
 
 
 def _turn_off(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
@@ -70,14 +70,8 @@ def _turn_off(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
 
 def _bypass(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
     """Its nodes stay in the graph, unread, so that those after them keep their numbers."""
-    module = editor.graph()
-    spans = {node: tape.aliases.get(node.name) for node in module.graph.nodes} if module else {}
-    found = [
-        node
-        for node, span in spans.items()
-        if isinstance(span, Call) and site.node in span and node.op == "call_function"
-        if "quantize" in ops.raw_name(node.target) or "fake_quant" in ops.raw_name(node.target)
-    ]
+    names = {node: ops.raw_name(node.target) for node in editor.calls_of(tape, site.node)}
+    found = [node for node, name in names.items() if "quantize" in name or "fake_quant" in name]
     for node in found:
         source: Any = node.args[0]
         if ops.raw_name(node.target).startswith("dequantize"):
@@ -109,13 +103,6 @@ def _module_of(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> nn.Modul
     return (
         None if is_graph or module is None or any(x.kind in ops.LAYERS for x in inside) else module
     )
-
-
-def _swap(editor: ModelEditor, old: nn.Module, new: nn.Module) -> None:
-    for parent in editor.modules.values():
-        for name in [name for name, child in parent._modules.items() if child is old]:
-            editor.undo.append(functools.partial(parent._modules.__setitem__, name, old))
-            parent._modules[name] = new
 
 
 def _not_held(match: QuantizerMatch, reason: str) -> ExtractionError:

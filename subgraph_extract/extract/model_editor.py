@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, fx, nn
 from ..errors import ExtractionError
 from ..frontends.fx_graph import is_exported
 from ..ir.graph_model import GraphModel
-from ..ir.node import Call, Tape
+from ..ir.node import Call, Node, Tape
 from ..ir.quantizer_call import Setting
 from ..support.models import is_a, named_modules, unwrap
 from ..support.state import Undo, assign
@@ -29,6 +30,7 @@ class ModelEditor:
         self.model, self.undo = model, undo
         self.is_program = isinstance(model, torch.export.ExportedProgram)
         self.graph_changed: fx.GraphModule | None = None
+        self._origins: tuple[Tape | None, dict[int, list[fx.Node]]] = None, {}
         # Inside a wrapper, the inner one.
         self.modules = {} if self.is_program else dict(named_modules(model))
 
@@ -69,6 +71,31 @@ class ModelEditor:
         module = self.model.graph_module if self.is_program else unwrap(self.model)
         return module if isinstance(module, fx.GraphModule) else None
 
+    def calls_of(self, tape: Tape, node: Node) -> list[fx.Node]:
+        """The calls of functions in the model's FX graph, if any, that made a tape's node."""
+        if self._origins[0] is not tape:
+            self._origins, module = (tape, defaultdict(list)), self.graph()
+            for call in module.graph.nodes if module else ():
+                if call.op == "call_function" and isinstance(
+                    span := tape.aliases.get(call.name), Call
+                ):
+                    for index in range(span.start, span.stop):
+                        self._origins[1][index].append(call)
+        return self._origins[1][node.index]
+
+    def swap(self, old: nn.Module, new: nn.Module) -> None:
+        for parent, name in self._places[old]:
+            self.undo.append(functools.partial(parent._modules.__setitem__, name, old))
+            parent._modules[name] = new
+
+    @functools.cached_property
+    def _places(self) -> dict[Any, list[tuple[nn.Module, str]]]:
+        places = defaultdict(list)
+        for parent in self.modules.values():
+            for name, child in parent._modules.items():
+                places[child].append((parent, name))
+        return places
+
     def edit_graph(self) -> None:
         """Before each change to it."""
         if self.graph_changed is None and (module := self.graph()) is not None:
@@ -83,12 +110,9 @@ class ModelEditor:
         assign(self.undo, quantizer, "_qspec", spec)
 
     def _graph_argument(self, tape: Tape, setting: Setting) -> bool:
-        if (module := self.graph()) is None:
-            return False
         done = False
-        for call in module.graph.nodes:
-            span, schema = tape.aliases.get(call.name), getattr(call.target, "_schema", None)
-            if schema is not None and isinstance(span, Call) and setting.node in span:
+        for call in self.calls_of(tape, setting.node):
+            if (schema := getattr(call.target, "_schema", None)) is not None:
                 names = [argument.name for argument in schema.arguments]
                 key = setting.key if setting.key in names else _FX_NAMES.get(str(setting.key))
                 if key in names and names.index(key) < len(call.args):
@@ -101,6 +125,7 @@ class ModelEditor:
         return done
 
     def finish(self) -> None:
+        self._origins = None, {}
         if self.graph_changed is not None:
             self.graph_changed.recompile()
 

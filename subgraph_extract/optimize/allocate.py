@@ -196,8 +196,9 @@ def _output_errors(
         inputs = probe.replay.inputs(batch.load())
         outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=False)
         signal += probe.signal(outputs, batch.mask)
-        for key, error in errors.items():
-            noise[key] += probe.toggle(key, inputs, outputs, batch.mask) if error is None else error
+        silent = [key for key, error in errors.items() if error is None]
+        for key, error in (errors | probe.toggled(silent, inputs, outputs, batch.mask)).items():
+            noise[key] += error or 0.0
     parts = ranks.gather((signal, dict(noise)))
     keys = [(name, width) for name in options for width in options[name]]
     return sum(x for x, _ in parts), {key: sum(x.get(key, 0.0) for _, x in parts) for key in keys}

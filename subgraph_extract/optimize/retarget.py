@@ -114,6 +114,7 @@ class _Plan:
                 )
         scales = ChannelScales(self.source, weights)
         self.old = self._old_quantizers(scales)
+        self.is_trainable = any(old.match.is_trainable for old in self.old)
         self.old_of: dict[str, list[_Old]] = defaultdict(list)
         """By the tensor that they quantize."""
         for old in self.old:
@@ -234,7 +235,7 @@ class _Plan:
             zip(*map(self._limits, made), strict=True),
         )
         self.histograms[name] = Histogram(grid, not spec.symmetric, (max(lows), max(highs)))
-        return Entry(name, grid, edges, None, any(x.match.is_trainable for x in self.old))
+        return Entry(name, grid, edges, None, self.is_trainable)
 
     def _limits(self, node: Node) -> tuple[float, float]:
         """How far a range may go: to what training learnt, and to a ReLU's, which it must imply."""
