@@ -17,8 +17,8 @@ from subgraph_extract.deploy import processors
 from subgraph_extract.support.devices import may_saturate
 
 from .helpers import Net, Rounder, Small, images, nncf_quantized, rounded
+from .test_known_bugs import upsampled
 from .test_onnx import stored_weights
-from .test_runtime_traps import upsampled
 
 HASWELL = ["qemu-x86_64", "-cpu", "Haswell"]
 SERVE = """

@@ -166,7 +166,7 @@ def test_a_wrong_integer_kernel_is_named(make, passes, named, path, monkeypatch)
         (lambda: transposed(TRANSPOSES["after"]), "channels last"),
     ],
 )
-def test_a_file_without_the_shields_is_told_why(make, named, path, monkeypatch):
+def test_a_file_without_the_workarounds_is_told_why(make, named, path, monkeypatch):
     monkeypatch.setattr(onnx_file, "_passes_for", lambda *_: [])
     model, x = make()
     se.export_onnx(model, x, path, signed=True)
