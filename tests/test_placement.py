@@ -147,3 +147,25 @@ def test_files_that_cannot_be_loaded(twins, tmp_path):
     file.write_bytes(file.read_bytes()[:-9])
     with pytest.raises(se.ExtractionError, match="truncated"):
         se.load(model, file)
+
+
+def test_a_reader_that_overwrites_its_input_gets_a_quantizer_of_its_own():
+    def forward(m, x):
+        y = m.rounder(x)
+        return m.conv(x) + y.relu_()
+
+    model, x = (
+        Net(forward, rounder=Rounder(1e-4, -32768, 32767), conv=nn.Conv2d(3, 3, 1)),
+        images() / 2,
+    )
+    (name, found), *_ = activations(model, x).items()
+    close(se.place(model, x, {name: None, "conv": found.grid})(x), model(x), 1e-3)
+
+
+def test_a_placed_model_shares_no_memory_with_its_source():
+    model = Net(lambda m, x: m.rounder(m.conv(x)), conv=nn.Conv2d(3, 128, 4), rounder=Rounder(0.05))
+    (found,) = activations(model, x := images()).values()
+    result = se.place(model, x, {"conv": found.grid})
+    with unchanged(model), torch.no_grad():
+        for parameter in result.parameters():
+            parameter.zero_()

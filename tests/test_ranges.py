@@ -7,7 +7,7 @@ from torch import nn
 
 import subgraph_extract as se
 
-from .helpers import Net, Rounder, by_extremes, calibrated, output, rounded, sqnr
+from .helpers import Net, Rounder, Small, by_extremes, calibrated, images, output, rounded, sqnr
 from .test_placement import placed
 
 
@@ -129,3 +129,17 @@ def test_calibration_clips_by_the_outputs_and_not_by_the_tensor():
     *data, fresh = (gains * torch.randn(16, 2, 8, 8) for _ in range(5))
     better = calibrated(model, quantized := by_extremes(model, data, 8), data, steps=["ranges"])
     assert sqnr(better, model, [fresh]) > sqnr(quantized, model, [fresh]) + 15
+
+
+def test_a_new_range_is_for_what_a_kept_quantizer_lets_through():
+    model, data = nn.Sequential(nn.Identity(), nn.Conv2d(3, 4, 1)), [10 * torch.randn(64, 3, 8, 8)]
+    trained = rounded(model, 7)
+    trained[0] = Rounder(1 / 127)
+    assert sqnr(placed(model, trained, data), trained, data) > 40
+
+
+def test_a_second_calibration_keeps_the_ranges():
+    model, data = Small(), [images(8) for _ in range(4)]
+    first = calibrated(model, by_extremes(model, data), data, steps=["ranges"])
+    report = calibrated(model, first, data, steps=["ranges"]).calibration_report
+    assert {row["note"] for row in report} == {"ranges: it has the best one"}

@@ -1,6 +1,11 @@
 """What the steps share: the tapes, the split of the data, and the model's history."""
 
 import collections
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,12 +13,17 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
+from benchmarks.models import seven_bit
 from subgraph_extract import frontends
 from subgraph_extract.analysis.samples import Side
 from subgraph_extract.analysis.workspace import Workspace
-from subgraph_extract.extract.placement import History
+from subgraph_extract.deploy import runtimes
+from subgraph_extract.extract.placement import History, Rescaling
+from subgraph_extract.optimize.calibrate import calibrated as calibrated_placement
+from subgraph_extract.optimize.journal import Journal
+from subgraph_extract.optimize.retarget import retargeted
 
-from .helpers import Small, by_extremes, calibrated, images, randomised, rounded, sqnr
+from .helpers import Net, Small, by_extremes, calibrated, images, randomised, rounded, sqnr
 from .test_cli import SMALL
 from .test_placement import placed
 
@@ -75,6 +85,28 @@ def test_copies_of_a_sample_stay_on_one_side(size):
     assert all(sides) and sum(map(len, sides)) == 96 and sum(len(set(x)) for x in sides) == 32
 
 
+def test_a_sample_is_the_same_at_any_padding():
+    class Tagger(nn.Linear):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    def padded(x, length):
+        mask = (torch.arange(length) < 3).long().expand(len(x), -1)
+        return {"x": torch.cat([x, torch.randn(len(x), length - 3, 4)], 1), "attention_mask": mask}
+
+    x, workspace = torch.randn(32, 3, 4), Workspace(model := Tagger(4, 2), rounded(model))
+    data = [padded(part, n) for n in (4, 6) for part in x[torch.randperm(32)].split(4)]
+    with workspace.loaded(data, None, None, [Side.JUDGE]):
+        sides = [set(firsts(b.load()["x"] for b in workspace.samples.on(side))) for side in Side]
+    assert sides[2] and sum(map(len, sides)) == 32
+
+
+def test_copies_stay_together_where_batches_cannot_be_cut():
+    model, x = Net(lambda m, x: m.a(x.view(4, 3, 8, 8)), a=Small()), images(64)
+    data = [*x.split(4), *x[2:34].split(4)]
+    assert sum(len(set(side)) for side in split(model, rounded(model), data)) == 64
+
+
 def test_the_order_of_the_batches_does_not_matter():
     model, data = Small(), [images(4) for _ in range(8)]
     first, second = (list(map(set, split(model, rounded(model), x))) for x in (data, data[::-1]))
@@ -83,7 +115,7 @@ def test_the_order_of_the_batches_does_not_matter():
 
 def test_validation_samples_that_are_also_in_the_data_do_not_judge():
     model, data, other = Small(), [images(4) for _ in range(8)], images(4)
-    assert split(model, rounded(model), data, [data[0], other])[2] == firsts([other])
+    assert split(model, rounded(model), data, [*data, other])[2] == firsts([other])
 
 
 @pytest.mark.parametrize("size", [4, 64])
@@ -105,8 +137,6 @@ def test_a_report_says_when_all_that_judges_was_fitted_before():
 @pytest.fixture(scope="module")
 def rescaled():
     """With channel scales that `retarget` moved into the weights."""
-    from benchmarks.models import seven_bit
-
     torch.manual_seed(0)
     units = [nn.Conv2d(3, 16, 1), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16)]
     model = randomised(nn.Sequential(*units, nn.ReLU(), nn.Conv2d(16, 8, 1)))
@@ -122,6 +152,32 @@ def test_save_keeps_the_history(rescaled, tmp_path):
     assert kept.to_json() == History.of(result).to_json()
     assert kept.runtime == "onnxruntime" and len(kept.fitted_on) == 24
     assert kept.rescalings["0"].outputs.max() > 5
+
+
+def test_the_next_step_on_a_workspace_knows_of_moved_scales(rescaled):
+    model, _, data = rescaled
+    workspace = Workspace(model, seven_bit(model, torch.cat(data)), without_branches=True)
+    with torch.no_grad(), workspace.loaded(data, None, None, [Side.JUDGE]):
+        fusion = runtimes.named("onnxruntime").fusion
+        first, _ = retargeted(workspace, workspace.start, "onnxruntime", fusion, False)
+        second, _ = calibrated_placement(
+            workspace, first, ["bias", "rounding"], None, Journal(None, workspace), False
+        )
+        before, after = (sqnr(workspace.model(x), model, data) for x in (first, second))
+    assert after > before
+
+
+def test_a_second_retarget_adds_to_the_history():
+    model, first, second = Small(), [images(16)], [images(16)]
+    once = placed(model, rounded(model, 7), first)
+    assert (
+        History.of(placed(model, once, second, "openvino")).fitted_on > History.of(once).fitted_on
+    )
+
+
+def test_scales_that_move_twice_multiply():
+    moved = Rescaling(None, torch.tensor([2.0])).then(Rescaling(*torch.tensor([[5.0], [3.0]])))
+    assert [float(x) for x in moved] == [5, 6]
 
 
 def test_a_weight_is_not_blamed_for_the_scales_that_moved_into_it(rescaled):
@@ -150,3 +206,27 @@ def test_export_does_not_advise_retarget_for_what_recover_removed(path):
             se.place(result, data[0], {first: None}), data[0], path, runtime="onnxruntime"
         )
     assert not any("retarget" in str(x.message) for x in caught)
+
+
+def test_quantizers_that_no_gradient_reaches_are_told_apart():
+    def forward(m, x):
+        return m.main(x) + m.coarse(x).sign() + m.fine(x).sign()
+
+    model = Net(forward, **{name: nn.Conv2d(3, 3, 1) for name in ("main", "coarse", "fine")})
+    quantized = rounded(model, 8)
+    quantized.coarse = rounded(model.coarse, 2)
+    report = se.sensitivity(model, quantized, [images(64)])
+    assert report["coarse.weight"]["share"] > 10 * report["fine.weight"]["share"] > 0
+
+
+def test_a_new_calibration_step_is_one_file(tmp_path):
+    package = shutil.copytree(Path(se.__file__).parent, tmp_path / "subgraph_extract")
+    bias = (package / "optimize" / "step_bias.py").read_text()
+    (package / "optimize" / "step_shift.py").write_text(bias.replace('"bias"', '"shift"'))
+    code = (
+        "import subgraph_extract as se; from tests.helpers import *; model = Small()\n"
+        "better = calibrated(model, rounded(model), [images(16)], steps=['shift'])\n"
+        "assert 'shift' in {row['steps'] for row in better.calibration_report}"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path, env=environment)
