@@ -149,17 +149,25 @@ def test_files_that_cannot_be_loaded(twins, tmp_path):
         se.load(model, file)
 
 
+def test_a_quantizer_that_goes_leaves_a_copy_for_a_reader_that_overwrites():
+    def forward(m, x):
+        y = m.rounder(x).relu_()
+        return m.conv(x) + y
+
+    model = Net(forward, rounder=Rounder(1e-4, -32768, 32767), conv=nn.Conv2d(3, 3, 1))
+    ((name, found),) = activations(model, x := images() / 2).items()
+    close(se.place(model, x, {name: None, "conv": found.grid})(x), model(x), 1e-3)
+
+
 def test_a_reader_that_overwrites_its_input_gets_a_quantizer_of_its_own():
     def forward(m, x):
-        y = m.rounder(x)
-        return m.conv(x) + y.relu_()
+        y = x.tanh()
+        z = y.add_(m.a(y).relu())
+        return m.b(z) + m.c(y)
 
-    model, x = (
-        Net(forward, rounder=Rounder(1e-4, -32768, 32767), conv=nn.Conv2d(3, 3, 1)),
-        images() / 2,
-    )
-    (name, found), *_ = activations(model, x).items()
-    close(se.place(model, x, {name: None, "conv": found.grid})(x), model(x), 1e-3)
+    model = Net(forward, **{name: nn.Conv2d(3, 3, 1) for name in "abc"})
+    data = [images(16), images(16)]
+    assert sqnr(placed(model, rounded(model, 7), data), model, data) > 25
 
 
 def test_a_placed_model_shares_no_memory_with_its_source():

@@ -66,18 +66,38 @@ def test_a_masks_constant_sets_no_range_where_no_gradient_passes():
     assert (result(**fresh) == model(**fresh)).float().mean() > 0.85
 
 
-def test_padding_sets_no_range():
+@pytest.mark.parametrize("decide", [lambda y: y, lambda y: y.argmax(-1)])
+def test_padding_sets_no_range(decide):
     def batch():
         mask = (torch.arange(6) < torch.randint(2, 7, (16, 1))).long()
         return {"x": torch.randn(16, 6, 8) * (300 - 299 * mask[..., None]), "attention_mask": mask}
 
     class Tagger(nn.Linear):
         def forward(self, x, attention_mask):
-            return super().forward(x)
+            return decide(super().forward(x))
 
     model = Tagger(8, 4).eval()
     ((low, high),) = ranges(placed(model, rounded(model, 7), [batch() for _ in range(4)]), batch())
     assert -7 < low < -2.5 and 2.5 < high < 7
+
+
+def test_clipping_that_no_gradient_warns_of_is_undone():
+    """The first output is flat around the usual values, and around the rare ones."""
+    parts = {
+        "a": nn.Conv2d(1, 1, 1),
+    }
+    model = Net(lambda m, x: (((y := m.a(x)) - 10).clamp(0, 1), y.clamp(-1, 1)), **parts)
+    model.a.weight.data.fill_(1), model.a.bias.data.zero_()
+    x = torch.randn(128, 1, 8, 8)
+    x[::4, :, :2] += 30
+    result = placed(model, rounded(model, 7), list(x[:64].split(16)))
+    assert torch.equal(output(result, x[64:]), output(model, x[64:]))
+
+
+def test_a_defect_in_one_large_sample_is_kept():
+    model, x = nn.Conv2d(1, 1, 1).eval(), torch.randn(40, 1, 400, 400)
+    x[::7, 0, 100, 100:104] = 100
+    assert sqnr(placed(model, rounded(model, 7), list(x.split(2))), model, [x[:1]]) > 15
 
 
 def test_outliers_that_the_outputs_do_not_feel_are_clipped():
@@ -90,8 +110,15 @@ def test_outliers_that_the_outputs_do_not_feel_are_clipped():
 def test_errors_that_a_pool_adds_up_are_not_clipped():
     """A bright sample's clipped values all err one way, so their mean does too."""
     model = Net(lambda m, x: m.conv(x).mean((2, 3)), conv=nn.Conv2d(1, 1, 1, bias=False))
-    data = [torch.randn(16, 1, 1, 1) + 0.1 * torch.randn(16, 1, 32, 32) for _ in range(4)]
-    assert sqnr(placed(model, rounded(model, 7), data), model, data) > 55
+    data = [torch.randn(16, 1, 1, 1) + 0.5 * torch.randn(16, 1, 32, 32) for _ in range(4)]
+    quantized = rounded(model, 8)
+    quantized.conv = nn.Sequential(Rounder(5.0, -8, 7), quantized.conv).eval()
+    better = calibrated(model, quantized, data, steps=["ranges"])
+    best = max(
+        sqnr(lambda x, scale=scale: model(Rounder(scale, -8, 7)(x)), model, data)
+        for scale in torch.linspace(0.2, 1, 17)
+    )
+    assert sqnr(better, model, data) > best - 2
 
 
 def test_a_tensor_with_few_values_gets_room_for_new_ones():

@@ -187,14 +187,22 @@ def test_a_weight_is_not_blamed_for_the_scales_that_moved_into_it(rescaled):
 
 
 def test_no_quantizer_is_blamed_for_more_than_the_whole_error():
-    """The second weight's error makes up for that of the first."""
-    model = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), nn.Conv2d(3, 3, 1, bias=False)).eval()
-    quantized, data = rounded(model, 8), [images(8)]
-    for layer, gain in zip(quantized, (1.3, 1 / 1.3), strict=True):
-        layer.parametrizations.weight.original.data *= gain
-        layer.parametrizations.weight[0].scale *= gain
+    """The two weights' errors cancel."""
+    parts = {name: nn.Conv2d(3, 3, 1, bias=False) for name in "abc"}
+    model, data = Net(lambda m, x: m.a(x) - m.b(x) + m.c(x), **parts), [images(8)]
+    model.b.load_state_dict(model.a.state_dict())
+    quantized = rounded(model, 3)
+    quantized.c = rounded(model.c, 8)
     for row in se.sensitivity(model, quantized, data):
         assert row["output_sqnr"] >= sqnr(quantized, model, data) - 0.01
+        assert ("cancel" in row["note"]) == (row["name"] != "c.weight")
+
+
+def test_a_batch_that_takes_another_branch_is_recorded():
+    parts = {name: nn.Conv2d(3, 3, 1) for name in "ab"}
+    model = Net(lambda m, x: m.a(x) if x.mean() > 0 else m.b(x), **parts)
+    report = se.compare(model, rounded(model), [images() + 1, images() - 1])
+    assert [row["name"] for row in report] == ["a", "b"]
 
 
 def test_export_does_not_advise_retarget_for_what_recover_removed(path):

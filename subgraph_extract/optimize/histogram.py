@@ -21,6 +21,8 @@ _BOUNDS = ((torch.arange(_BINS + 1, dtype=torch.int32) + _FIRST_BIN) << _SHIFT).
 _EDGES, _WIDTHS = _BOUNDS[:-1].double() * (torch.arange(_BINS) > 0), _BOUNDS.diff()
 _TAIL, _HEADROOM = 8, 1.5
 """So many of the samples' peaks tell how far new data goes, up to this many times the highest."""
+_MOST_VALUES, _STRIDES = 2**17, (1, 3, 11, 23, 47)
+"""Of a larger sample, every so many values are counted. Its peaks are exact."""
 _LEAST_GAIN, _LEAST_SCALE, _MASK_GAP = 0.02, 1e-12, 5 << 4
 
 
@@ -32,14 +34,18 @@ class Histogram:
 
     def __init__(self, grid: Grid, has_free_zero: bool, limits: tuple[float, float]) -> None:
         self.grid, self._has_free_zero, self.limits = grid, has_free_zero, limits
-        self._counts, self._weights, self._shifts = torch.zeros(3, grid.scale.numel(), 2, _BINS)
+        tables = torch.zeros(4, grid.scale.numel(), 2, _BINS)
+        self._counts, self._probed, self._weights, self._shifts = tables
         self._peaks = torch.zeros(grid.scale.numel(), 2, 0)
 
     def add(self, x: Tensor, samples: int) -> Callable[[Tensor], None]:
-        """Returns the hook for its gradient."""
-        values, scales = self._by_scale(x.nan_to_num(0, 0, 0), samples), len(self._counts)
+        """Returns the hook for its gradient, which only some batches need to have."""
+        values, scales = self._by_scale(x, samples), len(self._counts)
+        values = values if values.sum().isfinite() else values.nan_to_num(0, 0, 0)
         peaks = torch.stack([-values.amin(2), values.amax(2)], 1).clamp(min=0).permute(2, 1, 0)
         self._peaks = _highest([self._peaks, peaks.cpu()])
+        stride = next((n for n in _STRIDES if values[0].numel() <= n * _MOST_VALUES), _STRIDES[-1])
+        values = values[..., ::stride].contiguous()
         # With many scales, the samples share a table. That is fair: their probes are independent.
         shape = (len(values), 1, 1) if scales == 1 else (1, scales, 1)
         tables = torch.arange(math.prod(shape), dtype=torch.int32, device=x.device).view(shape)
@@ -47,11 +53,12 @@ class Histogram:
 
         def total(weights: Tensor | None = None) -> Tensor:
             sums = bins.flatten().bincount(weights, tables.numel() * 2 * _BINS)
-            return sums.view(-1, scales, 2, _BINS).cpu()
+            return stride * sums.view(-1, scales, 2, _BINS).cpu()
 
         def on_gradient(gradient: Tensor | None) -> None:
             if gradient is not None:
-                g = self._by_scale(gradient.nan_to_num(0, 0, 0), samples).flatten()
+                g = self._by_scale(gradient, samples)[..., ::stride].flatten().nan_to_num(0, 0, 0)
+                self._probed += total().sum(0)
                 self._weights += total(g.square()).sum(0)
                 self._shifts += _beyond(_beyond(total(g)) * _WIDTHS).square_().sum(0)
 
@@ -60,32 +67,38 @@ class Histogram:
 
     def close(self, signal: float) -> None:
         """Once all batches are added. `signal` is the outputs' energy."""
-        ranks.add_up(self._counts, self._weights, self._shifts)
+        ranks.add_up(self._counts, self._probed, self._weights, self._shifts)
         peaks = _highest(ranks.gather(self._peaks)).double()
         peaks = peaks if peaks.numel() else torch.zeros(len(peaks), 2, 1).double()
-        counts, weights = self._counts.double(), self._weights.double()
-        weights = weights if weights.any() else _without_gradients(counts, signal)
+        counts, probed, weights = (x.double() for x in (self._counts, self._probed, self._weights))
+        if not weights.any():
+            probed, weights = counts, _without_gradients(counts, signal)
+        more, typical = (
+            counts.sum() / probed.sum().clamp(min=1),
+            weights.sum() / probed.sum().clamp(min=1),
+        )
         # A saturated value has no gradient, so each counts with the mean of all that are clipped.
-        steps = (clipped := _beyond(counts)) * _WIDTHS
+        means = (_beyond(weights) / _beyond(probed)).nan_to_num(float(typical))
+        steps = _beyond(counts) * _WIDTHS
         squares = _beyond((2 * _beyond(steps) - steps) * _WIDTHS)
-        self._clipping = (squares * _beyond(weights) / clipped.clamp(min=1)).maximum(self._shifts)
-        small = (weights := weights.sum(1)) * _EDGES.square()
+        self._clipping = (squares * means).maximum(more * self._shifts)
+        small = (weights := more * weights.sum(1)) * _EDGES.square()
         self._erased, self._rounded = small.cumsum(1) - small, _beyond(weights)
-        self.extremes, self._tail = peaks[..., :1], peaks[..., -1:]
+        self._extremes, self._tail = peaks[..., :1], peaks[..., -1:]
         self._spread = (peaks - self._tail).sum(2, keepdim=True) / max(peaks.shape[2] - 1, 1)
-        self._unforeseen = torch.zeros_like(self.extremes)
+        self._unforeseen = torch.zeros_like(self._extremes)
 
     def best_grid(self, keeps_old: bool) -> Grid:
         """It starts from the true extremes. With `keeps_old`, the quantizer's own is a rival."""
-        limits = self.extremes.new_tensor(self.limits)[:, None]
-        ladder = _EDGES.minimum(torch.minimum(self.extremes * _HEADROOM, limits))
-        ends = self._spanning(self.extremes)
+        limits = self._extremes.new_tensor(self.limits)[:, None]
+        ladder = _EDGES.minimum(torch.minimum(self._extremes * _HEADROOM, limits))
+        ends = self._spanning(self._extremes)
         for side in (1, 0, 1, 0) if self._has_free_zero else [slice(None)]:
             tried = ends.repeat(1, 1, _BINS)
             tried[:, side] = ladder[:, side]
             ends = self._better(ends, self._spanning(tried))
-        grid, old = self.grid, self.ends_of(self.grid)
-        ends = self._better(old, ends) if keeps_old else ends
+        grid, old = self.grid, self._room() * self.grid.scale.detach().cpu().view(-1, 1, 1)
+        ends = self._chosen = self._better(old, ends) if keeps_old else ends
         scale = (ends.sum(1) / (grid.qmax - grid.qmin)).clamp(min=_LEAST_SCALE)
         zero = (grid.qmin + ends[:, 0] / scale).round()
         scale, zero = (x.view_as(grid.scale).to(grid.scale) for x in (scale, zero))
@@ -93,7 +106,23 @@ class Histogram:
         zero = zero.int() if self._has_free_zero else grid.zero_point
         return dataclasses.replace(grid, scale=scale, zero_point=zero)
 
-    def error(self, ends: Tensor) -> Tensor:
+    @property
+    def foreseen(self) -> float:
+        """The outputs' noise with the best grid."""
+        return float(self._error(self._chosen).sum())
+
+    @property
+    def clipped_sides(self) -> list[int]:
+        return [side for side in (0, 1) if self._clips(self._chosen)[:, side].any()]
+
+    def correct(self, side: int, noise: float) -> None:
+        """Takes the `noise` that the best grid's clipping on one side was measured to cause."""
+        unforeseen = max(noise - float(self._clipped(self._chosen)[:, side].sum()), 0.0)
+        self._unforeseen[:, side] = unforeseen / max(
+            int(self._clips(self._chosen)[:, side].sum()), 1
+        )
+
+    def _error(self, ends: Tensor) -> Tensor:
         """The outputs' noise, for each scale and each candidate along the last axis."""
         step = ends.sum(1) / (self.grid.qmax - self.grid.qmin) / math.sqrt(12)
         bins = _bin_of(step).long()
@@ -101,40 +130,31 @@ class Histogram:
         # Beyond the highest peaks, new samples are taken to thin out exponentially.
         decay = ((self._tail - ends).clamp(max=0) / self._spread.clamp(min=1e-30)).exp()
         clipping = self._clipped(ends).maximum(self._clipped(self._tail) * decay)
-        return rounding + (clipping + self._unforeseen * self.clips(ends)).sum(1)
+        return rounding + (clipping + self._unforeseen * self._clips(ends)).sum(1)
 
-    def clips(self, ends: Tensor) -> Tensor:
-        return ends < self.extremes * (1 - 1e-6)
+    def _clips(self, ends: Tensor) -> Tensor:
+        return ends < self._extremes * (1 - 1e-6)
 
-    def correct(self, grid: Grid, side: int, noise: float) -> None:
-        """Takes the `noise` that clipping one side to this grid was measured to cause."""
-        ends = self.ends_of(grid)
-        unforeseen = max(noise - float(self._clipped(ends)[:, side].sum()), 0.0)
-        self._unforeseen[:, side] = unforeseen / max(int(self.clips(ends)[:, side].sum()), 1)
-
-    def ends_of(self, grid: Grid) -> Tensor:
-        return self._room(grid) * grid.scale.detach().cpu().view(-1, 1, 1)
-
-    def _room(self, grid: Grid) -> Tensor:
+    def _room(self) -> Tensor:
         """The steps on either side of zero."""
-        zero = grid.zero_point.cpu().double().view(-1, 1)
-        return torch.stack([zero - grid.qmin, grid.qmax - zero], 1)
+        zero = self.grid.zero_point.cpu().double().view(-1, 1)
+        return torch.stack([zero - self.grid.qmin, self.grid.qmax - zero], 1)
 
     def _spanning(self, ends: Tensor) -> Tensor:
         """The nearest ends that hold these, and that the zero point allows."""
         if self._has_free_zero:
             return ends
-        room = self._room(self.grid)
+        room = self._room()
         return room * (ends / room).where(room > 0, 0).amax(1, keepdim=True)
 
     def _better(self, ends: Tensor, candidates: Tensor) -> Tensor:
-        errors = self.error(candidates).where(candidates.sum(1) > 0, math.inf)
+        errors = self._error(candidates).where(candidates.sum(1) > 0, math.inf)
         least, best = errors.min(1, keepdim=True)
-        gains = least < (1 - _LEAST_GAIN) * self.error(ends)
+        gains = least < (1 - _LEAST_GAIN) * self._error(ends)
         return candidates.gather(2, best[:, None].expand_as(ends)).where(gains[:, None], ends)
 
     def _clipped(self, ends: Tensor) -> Tensor:
-        return self._clipping.gather(2, _bin_of(ends).long()) * self.clips(ends)
+        return self._clipping.gather(2, _bin_of(ends).long()) * self._clips(ends)
 
     def _by_scale(self, x: Tensor, samples: int) -> Tensor:
         """As (samples, scales, positions)."""

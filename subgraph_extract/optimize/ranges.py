@@ -18,9 +18,12 @@ from ..analysis.workspace import Workspace
 from ..extract.placement import Placement
 from ..ir.grid import Grid, clipped
 from ..support import ranks
+from ..support.data import size_of
 from .histogram import Histogram
 
 UNLIMITED = math.inf, math.inf
+_PROBED_SAMPLES, _PROBED_VALUES = 16, 2**24
+"""All samples give values. So many give gradients, or more if the tensors are small."""
 _ROUNDS, _SUSPECT = 3, 1 / 8
 """Ends that cause this share of the clipping's noise are measured one by one."""
 _End = tuple[str, int]
@@ -48,15 +51,16 @@ class RangeFitter:
         self, keeps_old: bool, shown: bool, observe: Callable[[str, Tensor], None] | None = None
     ) -> dict[str, Grid]:
         """With `keeps_old`, each quantizer's own grid is among the candidates."""
+        probed = self._probed_seeds()
         batches = ranks.with_progress(self.batches, "Fitting ranges", shown, "batch")
-        signal = sum(ranks.gather(sum(self._probe(batch, observe) for batch in batches)))
+        signal = sum(ranks.gather(sum(self._add(x, x.seed in probed, observe) for x in batches)))
         for histogram in self.histograms.values():
             histogram.close(signal)
         grids = {name: x.best_grid(keeps_old) for name, x in self.histograms.items()}
         for _ in range(_ROUNDS):
             surprises = {k: x for each in ranks.gather(self._surprises(grids)) for k, x in each}
             for (name, side), noise in surprises.items():
-                self.histograms[name].correct(grids[name], side, noise)
+                self.histograms[name].correct(side, noise)
             grids |= {name: self.histograms[name].best_grid(keeps_old) for name, _ in surprises}
             if not surprises:
                 break
@@ -64,7 +68,22 @@ class RangeFitter:
             self.workspace.store.drop((batch, "unclipped"))
         return grids
 
-    def _probe(self, batch: Batch, observe: Callable[[str, Tensor], None] | None) -> float:
+    def _probed_seeds(self) -> set[int]:
+        """Of the batches that give gradients: the same ones, on any number of ranks."""
+        program = self.probes[self.workspace.routes[0]].replay.program
+        sites = (x.sites[0] for name, x in program.quantizers.items() if name in self.histograms)
+        values = sum(math.prod(site.node.shape or ()) for site in sites) or 1
+        affordable = _PROBED_VALUES * size_of(self.workspace.samples.first) / values
+        everyones = ranks.gather([(batch.seed, batch.size) for batch in self.batches])
+        wanted, seeds = max(_PROBED_SAMPLES, affordable), set[int]()
+        for seed, size in sorted(x for each in everyones for x in each):
+            seeds |= {seed} if wanted > 0 else set()
+            wanted -= size
+        return seeds
+
+    def _add(
+        self, batch: Batch, is_probed: bool, observe: Callable[[str, Tensor], None] | None
+    ) -> float:
         """Fills the histograms, and returns the outputs' energy."""
         probe, anchors = self.probes[self.workspace.route(batch)], list[Tensor]()
 
@@ -73,13 +92,14 @@ class RangeFitter:
             if name in self.histograms and y.numel():
                 keep = fitted(batch.mask, tuple(y.shape[:-1]))
                 seen = y.detach() if keep is None else y.detach() * keep[..., None].to(y.device)
-                y = tracked(y, anchors)
-                y.register_hook(self.histograms[name].add(seen, batch.size))
+                on_gradient = self.histograms[name].add(seen, batch.size)
+                if is_probed:
+                    (y := tracked(y, anchors)).register_hook(on_gradient)
                 if observe:
                     observe(name, seen)
             return y
 
-        with torch.enable_grad():
+        with torch.set_grad_enabled(is_probed):
             replay = probe.replay.overridden(probe.floats, tap, keeps_gradients=True)
             outputs = replay.run(batch.load())
             list(probe.backward_passes(outputs, anchors, batch.mask, batch.seed, 1))
@@ -88,10 +108,8 @@ class RangeFitter:
 
     def _surprises(self, grids: dict[str, Grid]) -> list[tuple[_End, float]]:
         """If clipping alone does more harm than was foreseen in all: the ends to blame for it."""
-        foreseen, ends = 0.0, list[_End]()
-        for name, histogram in self.histograms.items():
-            foreseen += float(histogram.error(chosen := histogram.ends_of(grids[name])).sum())
-            ends += [(name, side) for side in (0, 1) if histogram.clips(chosen)[:, side].any()]
+        foreseen = sum(histogram.foreseen for histogram in self.histograms.values())
+        ends = [(name, side) for name, x in self.histograms.items() for side in x.clipped_sides]
         noises = {x: self._noise(grids, x, ends) for x in self.batches if ends}
         total = sum(ranks.gather(sum(noises.values())))
         if total <= foreseen or not any(noises.values()):
