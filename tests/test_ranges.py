@@ -7,7 +7,18 @@ from torch import nn
 
 import subgraph_extract as se
 
-from .helpers import Net, Rounder, Small, by_extremes, calibrated, images, output, rounded, sqnr
+from .helpers import (
+    Net,
+    Rounder,
+    Small,
+    by_extremes,
+    calibrated,
+    images,
+    output,
+    rounded,
+    served,
+    sqnr,
+)
 from .test_placement import placed
 
 
@@ -35,6 +46,43 @@ def test_what_only_some_samples_have_is_kept(runtime, decide):
     result = placed(model, rounded(model, 7), list(defects(128).split(32)), runtime)
     found, truth = (output(x, fresh) > 0 for x in (result, model))
     assert (found & truth).sum() >= 0.95 * truth.sum() > 0
+
+
+def detector():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 1, 1)).eval()
+    model[0].weight.data.abs_(), model[2].weight.data.abs_(), model[2].bias.data.fill_(-6)
+    return model
+
+
+def finds_the_defects(candidate, model):
+    found, truth = (each(fresh) > 0 for fresh in [defects(64)] for each in (candidate, model))
+    return (found & truth).sum() >= 0.9 * truth.sum() > 0
+
+
+@pytest.mark.parametrize("step", ["retarget", "ranges"])
+def test_one_defect_is_kept_on_whichever_side_it_falls(step):
+    model, said = detector(), []
+    for place in range(0, 64, 8):
+        x = 0.3 * torch.randn(64, 3, 16, 16)
+        x[place, :, 4:8, 4:8] += 4
+        if step == "retarget":
+            report = (result := placed(model, rounded(model, 7), list(x.split(8)))).retarget_report
+        else:
+            result = calibrated(model, by_extremes(model, [x]), list(x.split(8)), steps=["ranges"])
+            report = result.calibration_report
+        assert finds_the_defects(result, model)
+        said.append("fitted too" in report.summary["measured_on"])
+    assert any(said) and not all(said)
+
+
+def test_ship_keeps_a_defect_that_two_samples_have(run):
+    torch.save((model := detector()).state_dict(), "weights.pt")
+    x = 0.3 * torch.randn(64, 3, 16, 16)
+    x[::32, :, 4:8, 4:8] += 4
+    torch.save(x, "data.pt")
+    given = "tests.test_ranges:detector --checkpoint weights.pt --data data.pt --quantize int8"
+    run(f"ship {given} --runtime onnxruntime --output-sqnr 10 --output m.onnx")
+    assert finds_the_defects(served("m.onnx", "onnxruntime"), model)
 
 
 class Masked(nn.Module):

@@ -144,3 +144,17 @@ def test_a_layer_whose_weight_is_borrowed_keeps_its_name():
     model = Net(lambda m, x: nn.functional.conv2d(x, m.inner.weight), inner=nn.Conv2d(3, 4, 1))
     result = placed(model, rounded(model, 7), [images(8)])
     assert list(se.extract_layers(result, images())) == ["inner"]
+
+
+def test_an_answer_about_a_size_is_not_frozen():
+    model = Net(lambda m, x: (m.a(x), x.shape[2] > 8), a=Small())
+    result = placed(model, rounded(model, 7), [images(8)] * 2)
+    assert result(images(3, 6))[1] is False
+    with pytest.raises(se.GuardError):
+        result(images(3, 13))
+
+
+def test_a_second_retarget_keeps_every_grid(detector):
+    model, quantized, data = detector
+    once = placed(model, quantized, data)
+    assert not placed(model, once, [2 * x for x in data]).retarget_report.rows

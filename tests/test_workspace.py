@@ -82,7 +82,8 @@ def test_copies_of_a_sample_stay_on_one_side(size):
     model, x = Small(), images(32)
     data = list(torch.cat([x, x.flip(0), x])[torch.randperm(96)].split(size))
     sides = split(model, rounded(model), data)
-    assert all(sides) and sum(map(len, sides)) == 96 and sum(len(set(x)) for x in sides) == 32
+    assert all(sides) and sum(len(set(x)) for x in sides) == 32
+    assert all(len(held_out) == len(set(held_out)) for held_out in sides[1:])
 
 
 def test_a_sample_is_the_same_at_any_padding():
@@ -125,6 +126,14 @@ def test_what_an_earlier_call_fitted_does_not_judge(size, tmp_path):
     fitted = split(model, rounded(model), list(x[:48].split(16)))
     judged = split(model, se.load(model, file), list(x.split(size)))[2]
     assert judged and set(judged).isdisjoint(fitted[0] + fitted[1])
+
+
+def test_a_report_says_when_validation_data_was_fitted():
+    model, data = Small(), [images(8) for _ in range(4)]
+    summary = calibrated(
+        model, rounded(model), data, validation_data=data
+    ).calibration_report.summary
+    assert "has no others" in summary["measured_on"] and summary["samples_measured"] == 32
 
 
 def test_a_report_says_when_all_that_judges_was_fitted_before():

@@ -54,7 +54,8 @@ class Samples:
         self.first: Inputs = None
         """The first inputs that this rank saw, even if it left them to another."""
         self._counts = dict.fromkeys(Side, 0)
-        self._origin = "samples held out"
+        self._origin, self._shortage = "samples held out", "there were too few"
+        self.also_fitted, self._fitted_sides = list[Batch](), set[Side]()
 
     def on(self, *sides: Side) -> list[Batch]:
         return [batch for batch in self.batches if batch.side in sides]
@@ -71,14 +72,22 @@ class Samples:
         return self.on(self.nearest(side))
 
     def fitted(self) -> frozenset[str]:
-        """The digests of all ranks' samples on that side."""
-        mine = {x for batch in self.on(Side.FIT) for x in batch.digests}
+        """The digests of all ranks' samples that are fitted."""
+        mine = {x for batch in (*self.on(Side.FIT), *self.also_fitted) for x in batch.digests}
         return frozenset().union(*ranks.gather(mine))
+
+    def note_fitted(self, held_out: list[Batch]) -> None:
+        """They stay on their sides, as they are the hardest, and reports say so."""
+        self.also_fitted += held_out
+        self._fitted_sides.update(*ranks.gather({batch.side for batch in held_out}))
 
     def measured_on(self, side: Side = Side.JUDGE) -> dict[str, Any]:
         """For a report's summary."""
         side = self.nearest(side)
-        where = "the fitted samples: there were too few" if side is Side.FIT else self._origin
+        where = f"the fitted samples: {self._shortage}" if side is Side.FIT else self._origin
+        where += ", of which some were unusual, and so were fitted too" * (
+            side in self._fitted_sides
+        )
         return {"measured_on": where, "samples_measured": self.count(side)}
 
     def load(
@@ -101,6 +110,9 @@ class Samples:
         unseen = {x for row in held_out for x in row} - {x for row in fitted for x in row}
         known = dict.fromkeys(unseen - set(fitted_before) or unseen, sides[0])
         wanted = sides if validation is None else sides[1:]
+        if validation is not None and not unseen:
+            self.batches, wanted = self.batches[:given], []
+            self._shortage = "validation_data has no others"
         side_of = known | _divided(fitted, wanted, fitted_before, in_parts=True)
         pieces = (rows_of(x.load(), rows) for x in self.batches for rows in _parts(x, side_of))
         if all(ranks.gather(all(map(accepts, pieces)))):
@@ -110,6 +122,7 @@ class Samples:
             side_of = _whole(fitted + held_out, side_of)
         for batch in self.batches:
             batch.side = side_of.get(batch.digests[0], Side.FIT)
+        self._drop_copies(accepts)
         for side in Side:
             self._counts[side] = sum(ranks.gather(sum(batch.size for batch in self.on(side))))
         judged = (x for x, side in side_of.items() if side is self.nearest(Side.JUDGE))
@@ -135,13 +148,28 @@ class Samples:
             if not is_shared or number % ranks.size() == ranks.rank():
                 self.batches.append(self.add(inputs, label))
 
+    def _drop_copies(self, accepts: Callable[[Inputs], bool]) -> None:
+        """Among the held-out samples, where they would count as more evidence."""
+        held_out, self.batches = self.on(Side.CHOOSE, Side.JUDGE), self.on(Side.FIT)
+        everyones = ranks.gather({x for batch in held_out for x in batch.digests})
+        seen = set[str]().union(*everyones[: ranks.rank()])
+        for batch in held_out:
+            rows = sorted({x: n for n, x in enumerate(batch.digests) if x not in seen}.values())
+            seen.update(batch.digests)
+            if 0 < len(rows) < batch.size and accepts(rows_of(batch.load(), rows)):
+                self.batches.append(self._part(batch, rows))
+            elif rows:
+                self.batches.append(batch)
+
+    def _part(self, batch: Batch, rows: list[int]) -> Batch:
+        label = f"{batch.label}, from its sample {rows[0]} on," if rows[0] else batch.label
+        mask = None if batch.mask is None else batch.mask[rows]
+        part = self.add(rows_of(batch.load(), rows), label, mask)
+        part.side = batch.side
+        return part
+
     def _cut(self, batch: Batch, side_of: dict[str, Side]) -> list[Batch]:
-        parts = []
-        for rows in _parts(batch, side_of):
-            label = f"{batch.label}, from its sample {rows[0]} on," if rows[0] else batch.label
-            mask = None if batch.mask is None else batch.mask[rows]
-            parts.append(self.add(rows_of(batch.load(), rows), label, mask))
-        if parts:
+        if parts := [self._part(batch, rows) for rows in _parts(batch, side_of)]:
             self.store.drop(batch)
         return parts or [batch]
 

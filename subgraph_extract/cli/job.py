@@ -22,6 +22,7 @@ from ..extract.region import Region
 from ..ir.cut import tests_batch
 from ..ir.program import Program
 from ..ir.selection import select
+from ..optimize.calibrate import calibrate
 from ..report import text_of
 from ..support.data import inputs_for
 from ..support.inputs import Spec, sample
@@ -68,7 +69,8 @@ class Job:
             print("Without --data, the quantizers' ranges come from noise.", file=sys.stderr)
         data = self.batches if self.options.has_data else [self.example]
         if self.options.command == "retarget":
-            return quantize_for_runtimes(self.model, data, self.options.quantize)
+            wide = quantize_for_runtimes(self.model, data, self.options.quantize)
+            return calibrate(self.model, wide, data, steps=["ranges"], progress=False)
         return quantize(self.model, data, self.options.quantize)
 
     def check_data(self) -> None:

@@ -47,14 +47,20 @@ def quantize(
 def quantize_for_runtimes(
     model: nn.Module, batches: Any, scheme: str, load: Any = None
 ) -> nn.Module:
-    """Activations may be asymmetric, and a model with layer norms gets SmoothQuant."""
+    """Activations may be asymmetric, and a model with layer norms gets SmoothQuant.
+
+    Ranges are the true extremes, to be clipped by the step "ranges". NNCF's own are the means of
+    each sample's extremes, which erase what only some samples have.
+    """
     import nncf
+    from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
     is_transformer = any(
         type(x).__name__.endswith(("LayerNorm", "RMSNorm")) for x in model.modules()
     )
+    extremes = {"activations_range_estimator_params": RangeEstimatorParametersSet.MINMAX}
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED, load)
+    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED, load, **extremes)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from ..deploy.runtime import Runtime
 from ..deploy.verify_onnx import prove
 from ..errors import ExtractionError
 from ..extract.extraction import program_without_branches
+from ..optimize.calibrate import calibrated
 from ..optimize.journal import Journal
 from ..optimize.recover import Recovery
 from ..optimize.retarget import report_of, retargeted
@@ -94,6 +95,8 @@ def _tuned(workspace: Workspace, job: Job, runtime: Runtime) -> tuple[Any, dict[
         journal = Journal(options.resume, workspace, targets=aims, **facts)
         _say(f"Placing the quantizers for {runtime.name}")
         start, fusion = workspace.start, runtime.fusion_on(options.processor)
+        if options.quantize:
+            start, _ = calibrated(workspace, start, ["ranges"], None, journal, progress)
         placed, rows = retargeted(workspace, start, runtime.name, fusion, progress)
         report = report_of(workspace, rows, *map(workspace.replaying, (start, placed)), **facts)
         _say("Recovering the accuracy")

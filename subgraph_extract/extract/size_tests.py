@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..frontends import result_of
 from ..ir.node import Depends, Node
 from ..ir.program import Program
 from ..ir.selection import select
@@ -16,7 +17,7 @@ from ..support.inputs import Inputs
 from ..support.memory import raise_if_out_of_memory
 from ..support.state import measuring
 from ..support.tolerances import is_close
-from ..support.trees import map_tensors, tensors_in
+from ..support.trees import keyed_leaves, map_tensors, tensors_in
 from .region import Region
 
 _AFFORDABLE = 160
@@ -43,7 +44,9 @@ def idle_size_tests(
             truth = other and _attempt(_region(other, []), *inputs_for(source, probe))
             # Beyond a size of 1, the other branch could branch again.
             is_known = truth is not None and (new == 1 or _tests(other) <= _tests(program))
-            (idle if is_known and _is_same(outputs, truth) else needed).update(failed)
+            is_idle = is_known and _is_same(outputs, truth)
+            is_idle = is_idle and _fixed_values(program, probe) == _fixed_values(program, example)
+            (idle if is_idle else needed).update(failed)
     return idle - needed
 
 
@@ -96,6 +99,15 @@ def _tests(program: Program) -> set[Any]:
 def _is_same(actual: Any, truth: Any) -> bool:
     ours, theirs = tensors_in(actual), tensors_in(truth)
     return [x.shape for x in ours] == [x.shape for x in theirs] and all(map(is_close, ours, theirs))
+
+
+def _fixed_values(program: Program, inputs: Inputs) -> list[Any]:
+    """The Python values in the model's result that a graph would not compute anew."""
+    assert program.source is not None
+    found = [x for _, x in keyed_leaves(result_of(program.source, inputs, program.tape))]
+    numbers = enumerate(x for x in found if isinstance(x, int | float))
+    texts = [x for x in found if isinstance(x, str)]
+    return [x for position, x in numbers if position not in program.tape.numbers] + texts
 
 
 def _attempt(function: Callable[..., Any], *args: Any) -> Any:

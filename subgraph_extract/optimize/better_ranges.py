@@ -26,8 +26,11 @@ from .ranges import UNLIMITED, RangeFitter
 
 def better_ranges(
     workspace: Workspace, placement: Placement, layers: Collection[str] | None, shown: bool
-) -> tuple[dict[str, Grid], list[Row]]:
-    """New grids, if the outputs gain by them. With `layers`, for the quantizers that feed those."""
+) -> tuple[dict[str, Grid], list[Row], list[str]]:
+    """New grids, if the outputs gain by them, the report's rows, and the samples that were fitted.
+
+    With `layers`, it is for the quantizers that feed those.
+    """
     found: dict[str, tuple[Program, QuantizerMatch]] = {}
     for program in (workspace.program(placement, route) for route in workspace.routes):
         for name, match in program.quantizers.items():
@@ -53,7 +56,8 @@ def better_ranges(
         steps, notes = ("ranges", []) if name in kept else ("", [f"ranges: {why}"])
         sqnrs = old_sqnrs[name], (new_sqnrs if name in kept else old_sqnrs)[name]
         rows[name] = report_row(name, steps, notes, None, None, *sqnrs)
-    return kept, [row | {"label": found[name][1].label} for name, row in rows.items()]
+    labelled = [row | {"label": found[name][1].label} for name, row in rows.items()]
+    return kept, labelled, sorted(workspace.samples.fitted())
 
 
 def _histogram_for(program: Program, match: QuantizerMatch) -> Histogram:
@@ -79,6 +83,7 @@ def _measured(fitter: RangeFitter, grids: dict[str, Grid]) -> tuple[OutputMeter,
         inputs = probe.replay.inputs(batch.load())
         return probe.run(inputs, on_activation=functools.partial(quantize, batch))
 
-    outputs = workspace.score(run, workspace.samples.validation_batches(Side.CHOOSE))
+    batches = (*workspace.samples.validation_batches(Side.CHOOSE), *workspace.samples.also_fitted)
+    outputs = workspace.score(run, dict.fromkeys(batches))
     everyones = ranks.gather(meters)
     return outputs, {k: sum((x[k] for x in everyones), SQNRMeter()).sqnr for k in fitter.histograms}

@@ -88,7 +88,9 @@ def calibrated(
     if "ranges" in steps:
         chosen = None if layers is None else pipeline.names
         work = functools.partial(better_ranges, workspace, placement, chosen, progress)
-        grids, range_rows = journal.keep("", work)
+        grids, range_rows, fitted = journal.keep("", work)
+        held_out = workspace.samples.on(Side.CHOOSE, Side.JUDGE)  # A resumed run learns it here.
+        workspace.samples.note_fitted([x for x in held_out if x.digests[0] in fitted])
         placement = placement.then(Edit([Entry(name, grid) for name, grid in grids.items()]))
         pipeline = Pipeline(workspace, placement, layers)
     layer_steps = [step for name, step in LAYER_STEPS.items() if name in steps]
@@ -100,10 +102,9 @@ def calibrated(
         ):
             rows += pipeline.fit_layer(name, layer_steps, journal)
     fitted_on = placement.history.fitted_on | workspace.samples.fitted()
-    placement = placement.then(
-        Edit(layers=pipeline.blocks), fitted_on=fitted_on, is_calibrated=True
-    )
-    return placement, rows + range_rows
+    is_calibrated = placement.history.is_calibrated or bool(layer_steps)
+    edit = Edit(layers=pipeline.blocks)
+    return placement.then(edit, fitted_on=fitted_on, is_calibrated=is_calibrated), rows + range_rows
 
 
 def if_better(

@@ -34,8 +34,8 @@ class Histogram:
 
     def __init__(self, grid: Grid, has_free_zero: bool, limits: tuple[float, float]) -> None:
         self.grid, self._has_free_zero, self.limits = grid, has_free_zero, limits
-        tables = torch.zeros(4, grid.scale.numel(), 2, _BINS)
-        self._counts, self._probed, self._weights, self._shifts = tables
+        self._sums = torch.zeros(4, grid.scale.numel(), 2, _BINS)
+        self._counts, self._probed, self._weights, self._shifts = self._sums
         self._peaks = torch.zeros(grid.scale.numel(), 2, 0)
 
     def add(self, x: Tensor, samples: int) -> Callable[[Tensor], None]:
@@ -66,11 +66,11 @@ class Histogram:
         return on_gradient
 
     def close(self, signal: float) -> None:
-        """Once all batches are added. `signal` is the outputs' energy."""
-        ranks.add_up(self._counts, self._probed, self._weights, self._shifts)
+        """Once the batches are added. `signal` is the outputs' energy."""
+        ranks.add_up(sums := self._sums.clone())
+        counts, probed, weights, shifts = sums.double()
         peaks = _highest(ranks.gather(self._peaks)).double()
         peaks = peaks if peaks.numel() else torch.zeros(len(peaks), 2, 1).double()
-        counts, probed, weights = (x.double() for x in (self._counts, self._probed, self._weights))
         if not weights.any():
             probed, weights = counts, _without_gradients(counts, signal)
         more, typical = (
@@ -81,10 +81,10 @@ class Histogram:
         means = (_beyond(weights) / _beyond(probed)).nan_to_num(float(typical))
         steps = _beyond(counts) * _WIDTHS
         squares = _beyond((2 * _beyond(steps) - steps) * _WIDTHS)
-        self._clipping = (squares * means).maximum(more * self._shifts)
+        self._clipping = (squares * means).maximum(more * shifts)
         small = (weights := more * weights.sum(1)) * _EDGES.square()
         self._erased, self._rounded = small.cumsum(1) - small, _beyond(weights)
-        self._extremes, self._tail = peaks[..., :1], peaks[..., -1:]
+        self._all_peaks, self._extremes, self._tail = peaks, peaks[..., :1], peaks[..., -1:]
         self._spread = (peaks - self._tail).sum(2, keepdim=True) / max(peaks.shape[2] - 1, 1)
         self._unforeseen = torch.zeros_like(self._extremes)
 
@@ -109,7 +109,7 @@ class Histogram:
     @property
     def foreseen(self) -> float:
         """The outputs' noise with the best grid."""
-        return float(self._error(self._chosen).sum())
+        return float(self._error(self._chosen, weighs_rarity=False).sum())
 
     @property
     def clipped_sides(self) -> list[int]:
@@ -122,14 +122,17 @@ class Histogram:
             int(self._clips(self._chosen)[:, side].sum()), 1
         )
 
-    def _error(self, ends: Tensor) -> Tensor:
+    def _error(self, ends: Tensor, weighs_rarity: bool = True) -> Tensor:
         """The outputs' noise, for each scale and each candidate along the last axis."""
         step = ends.sum(1) / (self.grid.qmax - self.grid.qmin) / math.sqrt(12)
         bins = _bin_of(step).long()
         rounding = self._erased.gather(1, bins) + self._rounded.gather(1, bins) * step.square()
         # Beyond the highest peaks, new samples are taken to thin out exponentially.
         decay = ((self._tail - ends).clamp(max=0) / self._spread.clamp(min=1e-30)).exp()
-        clipping = self._clipped(ends).maximum(self._clipped(self._tail) * decay)
+        # An error that few samples bear counts for more: it may be what the model is there to find.
+        bearers = (self._all_peaks[..., None] > ends[:, :, None]).sum(2).clamp(min=1)
+        rarity = self._all_peaks.shape[2] / bearers if weighs_rarity else 1
+        clipping = (self._clipped(ends) * rarity).maximum(self._clipped(self._tail) * decay)
         return rounding + (clipping + self._unforeseen * self._clips(ends)).sum(1)
 
     def _clips(self, ends: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from ..extract.placement import Placement
 from ..ir.grid import Grid, clipped
 from ..support import ranks
 from ..support.data import size_of
+from ..support.tolerances import relative_error
 from .histogram import Histogram
 
 UNLIMITED = math.inf, math.inf
@@ -26,6 +27,8 @@ _PROBED_SAMPLES, _PROBED_VALUES = 16, 2**24
 """All samples give values. So many give gradients, or more if the tensors are small."""
 _ROUNDS, _SUSPECT = 3, 1 / 8
 """Ends that cause this share of the clipping's noise are measured one by one."""
+_FAR = 0.25
+"""As a share of an output's peak."""
 _End = tuple[str, int]
 """A quantizer's name, and 0 for its low end or 1 for its high one."""
 
@@ -41,7 +44,7 @@ class RangeFitter:
         float_weights: bool,
     ) -> None:
         self.workspace, self.histograms = workspace, histograms
-        self.batches = workspace.samples.on(Side.FIT)
+        self.batches, self._signal = workspace.samples.on(Side.FIT), 0.0
         pairs = {route: workspace.pair(placement, route) for route in workspace.routes}
         self.probes = {route: Probe(models, float_weights) for route, models in pairs.items()}
         found = (x for pair in pairs.values() for x in pair.quantized.program.quantizers.values())
@@ -51,9 +54,22 @@ class RangeFitter:
         self, keeps_old: bool, shown: bool, observe: Callable[[str, Tensor], None] | None = None
     ) -> dict[str, Grid]:
         """With `keeps_old`, each quantizer's own grid is among the candidates."""
-        probed = self._probed_seeds()
-        batches = ranks.with_progress(self.batches, "Fitting ranges", shown, "batch")
-        signal = sum(ranks.gather(sum(self._add(x, x.seed in probed, observe) for x in batches)))
+        probed, samples = self._probed_seeds(), self.workspace.samples
+        for batch in ranks.with_progress(self.batches, "Fitting ranges", shown, "batch"):
+            self._add(batch, batch.seed in probed, observe)
+        grids = self._best_grids(keeps_old)
+        if any(ranks.gather(bool(unusual := self._unusual(grids)))):
+            samples.note_fitted(unusual)
+            self.batches += unusual
+            for batch in unusual:
+                self._add(batch, True, observe)
+            grids = self._best_grids(keeps_old)
+        for batch in samples.batches:
+            self.workspace.store.drop((batch, "unclipped"))
+        return grids
+
+    def _best_grids(self, keeps_old: bool) -> dict[str, Grid]:
+        signal = sum(ranks.gather(self._signal))
         for histogram in self.histograms.values():
             histogram.close(signal)
         grids = {name: x.best_grid(keeps_old) for name, x in self.histograms.items()}
@@ -64,9 +80,24 @@ class RangeFitter:
             grids |= {name: self.histograms[name].best_grid(keeps_old) for name, _ in surprises}
             if not surprises:
                 break
-        for batch in self.batches:
-            self.workspace.store.drop((batch, "unclipped"))
         return grids
+
+    def _unusual(self, grids: dict[str, Grid]) -> list[Batch]:
+        """The held-out batches with a sample that these ranges would ruin, and so must be fitted.
+
+        Clipping gives it more error than is foreseen for a usual one, and moves an output far.
+        """
+        samples, found = self.workspace.samples, []
+        usual = sum(x.foreseen for x in self.histograms.values()) / samples.count(Side.FIT)
+        ends = [(name, side) for name in grids for side in (0, 1)]
+        for batch in samples.on(Side.CHOOSE, Side.JUDGE):
+            before, after = (self._clipping(grids, batch, x) for x in ([], ends))
+            is_worse = (
+                self.probes[self.workspace.route(batch)].noise(after, before, batch.mask) > usual
+            )
+            if is_worse and max(map(relative_error, after, before), default=0) > _FAR:
+                found.append(batch)
+        return found
 
     def _probed_seeds(self) -> set[int]:
         """Of the batches that give gradients: the same ones, on any number of ranks."""
@@ -83,8 +114,7 @@ class RangeFitter:
 
     def _add(
         self, batch: Batch, is_probed: bool, observe: Callable[[str, Tensor], None] | None
-    ) -> float:
-        """Fills the histograms, and returns the outputs' energy."""
+    ) -> None:
         probe, anchors = self.probes[self.workspace.route(batch)], list[Tensor]()
 
         def tap(name: str, x: Tensor, _: object) -> Tensor:
@@ -104,7 +134,7 @@ class RangeFitter:
             outputs = replay.run(batch.load())
             list(probe.backward_passes(outputs, anchors, batch.mask, batch.seed, 1))
         self.workspace.store.put((batch, "unclipped"), outputs := [y.detach() for y in outputs])
-        return probe.signal(outputs, batch.mask)
+        self._signal += probe.signal(outputs, batch.mask)
 
     def _surprises(self, grids: dict[str, Grid]) -> list[tuple[_End, float]]:
         """If clipping alone does more harm than was foreseen in all: the ends to blame for it."""
@@ -120,13 +150,21 @@ class RangeFitter:
         return [(end, noise * total / noises[worst]) for end, noise in found]
 
     def _noise(self, grids: dict[str, Grid], batch: Batch, ends: list[_End]) -> float:
+        unclipped, probe = (
+            self.workspace.store.peek((batch, "unclipped")),
+            self.probes[self.workspace.route(batch)],
+        )
+        return probe.noise(self._clipping(grids, batch, ends), unclipped, batch.mask)
+
+    def _clipping(self, grids: dict[str, Grid], batch: Batch, ends: list[_End]) -> list[Tensor]:
+        """The outputs, if only these ends of the grids clip."""
+
         def clip(name: str, x: Tensor, _: object) -> Tensor:
             x, sides = self._unrounded(name, x), [(name, side) in chosen for side in (0, 1)]
             return clipped(grids[name], x, *sides) if any(sides) else x
 
         probe, chosen = self.probes[self.workspace.route(batch)], set(ends)
-        outputs = probe.replay.overridden(probe.floats, clip).run(batch.load())
-        return probe.noise(outputs, self.workspace.store.peek((batch, "unclipped")), batch.mask)
+        return probe.replay.overridden(probe.floats, clip).run(batch.load())
 
     def _unrounded(self, name: str, x: Tensor) -> Tensor:
         if name in self.histograms:

@@ -126,7 +126,6 @@ class _Plan:
         self.bare = placement.then(
             Edit(entries, {}, scales.tensors, self._decomposed_silus()),
             rescalings={**placement.history.rescalings, **moved},
-            fitted_on=placement.history.fitted_on | workspace.samples.fitted(),
             runtime=runtime,
         )
         self.program = workspace.program(self.bare)
@@ -149,7 +148,8 @@ class _Plan:
                 why = f"{self.runtime} fuses nothing with it"
                 self._note(match.name, match.label, "removed", why)
         placed = [x._replace(grid=grids.get(name, x.grid)) for name, x in entries.items()]
-        return self.bare.then(Edit(placed))
+        fitted_on = self.bare.history.fitted_on | self.workspace.samples.fitted()
+        return self.bare.then(Edit(placed), fitted_on=fitted_on)
 
     def _fitted(self, edit: Edit, last: set[str], shown: bool) -> tuple[dict[str, Grid], set[str]]:
         """The new grids, and those of the `last` quantizers whose parts no one grid can serve."""
@@ -221,7 +221,8 @@ class _Plan:
         same = [old for source in group.sources for old in self._old_before(source)]
         same.sort(key=lambda old: old.match.sites[0].node.index)
         old = next((old for old in same if old.match.name not in taken), None)
-        if old is not None and len(made) == 1 and self.fusion.activations.admits(old.grid):
+        is_shared = all(self._old_before(x) for x in made) and all(x is old for x in same)
+        if old and (len(made) == 1 or is_shared) and self.fusion.activations.admits(old.grid):
             return self._kept(old, edges)
         name = old.match.name if old else f"{group.sources[0].name}/placed/0"
         reason = f"{len(made)} tensors that are joined share its grid" if made[1:] else group.reason
