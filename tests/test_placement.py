@@ -159,7 +159,7 @@ def test_a_quantizer_that_goes_leaves_a_copy_for_a_reader_that_overwrites():
     close(se.place(model, x, {name: None, "conv": found.grid})(x), model(x), 1e-3)
 
 
-def test_a_reader_that_overwrites_its_input_gets_a_quantizer_of_its_own():
+def test_a_reader_may_overwrite_what_another_has_read():
     def forward(m, x):
         y = x.tanh()
         z = y.add_(m.a(y).relu())

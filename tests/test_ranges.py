@@ -6,6 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.ir.fusion import QuantizerSpec
+from subgraph_extract.optimize.histogram import Histogram
+from subgraph_extract.optimize.ranges import UNLIMITED
 
 from .helpers import (
     Net,
@@ -213,8 +216,21 @@ def test_a_new_range_is_for_what_a_kept_quantizer_lets_through():
     assert sqnr(placed(model, trained, data), trained, data) > 40
 
 
-def test_a_second_calibration_keeps_the_ranges():
+def test_a_range_that_is_as_good_as_the_best_stays():
     model, data = Small(), [images(8) for _ in range(4)]
     first = calibrated(model, by_extremes(model, data), data, steps=["ranges"])
+    found = [x for x in se.trace(first, data[0]).quantizers.values() if x.role == "activation"]
+    se.write_back(first, {x.name: x.grid.replace(scale=1.002 * x.grid.scale) for x in found})
     report = calibrated(model, first, data, steps=["ranges"]).calibration_report
     assert {row["note"] for row in report} == {"ranges: it has the best one"}
+
+
+def test_values_whose_errors_add_up_are_clipped_less():
+    def scale(gradient):
+        histogram = Histogram(QuantizerSpec(-8, 7).blank_grid(None), False, UNLIMITED)
+        histogram.add(x, len(x))(gradient)
+        histogram.close(1.0)
+        return float(histogram.best_grid(keeps_old=False).scale)
+
+    x = torch.randn(32, 4096).abs()
+    assert scale(torch.ones_like(x)) > 1.1 * scale(torch.randn_like(x).sign())

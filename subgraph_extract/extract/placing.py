@@ -126,9 +126,8 @@ class _Placer:
         return self.new.add_call(site, x, name, torch.clone, x) if name else x
 
     def _entering(self, reader: Node, old: Node, entry: Entry) -> Node:
-        """Readers share one quantizer of a tensor, unless one of them overwrites it."""
-        key = entry.name, old, old.base in reader.writes and reader
-        if key not in self._made:
+        """Readers share one quantizer of a tensor."""
+        if (key := (entry.name, old)) not in self._made:
             x = self.new[old] if entry.value is None else self._stored(reader, entry, old)
             self._made[key] = self._quantized(reader, x, entry)
         return self._made[key]
