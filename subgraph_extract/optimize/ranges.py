@@ -92,10 +92,14 @@ class RangeFitter:
         ends = [(name, side) for name in grids for side in (0, 1)]
         for batch in samples.on(Side.CHOOSE, Side.JUDGE):
             before, after = (self._clipping(grids, batch, x) for x in ([], ends))
-            is_worse = (
-                self.probes[self.workspace.route(batch)].noise(after, before, batch.mask) > usual
+            probe = self.probes[self.workspace.route(batch)]
+            triples = zip(probe.replay.outputs.values(), after, before, strict=True)
+            moves = (
+                relative_error(output.counted(y, batch.mask), output.counted(truth, batch.mask))
+                for output, y, truth in triples
+                if y.numel() and y.shape == truth.shape
             )
-            if is_worse and max(map(relative_error, after, before), default=0) > _FAR:
+            if probe.noise(after, before, batch.mask) > usual and max(moves, default=0) > _FAR:
                 found.append(batch)
         return found
 
