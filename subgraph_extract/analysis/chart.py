@@ -52,14 +52,9 @@ def along_depth(title: str, names: list[str], series: Mapping[str, Series]) -> s
             )
         for i, value in points[label]:
             hint = f"<title>{html.escape(names[i])}: {value:.1f} dB</title>"
-            parts.append(
-                f'<circle cx="{x(i)}" cy="{y(value)}" r="{radius}" fill="{colour}">{hint}</circle>'
-            )
-    keys = (
-        f'<b style="color:{series[label].colour}">&#9679; {label}</b>'
-        for label in series
-        if points[label]
-    )
+            point = f'cx="{x(i)}" cy="{y(value)}" r="{radius}" fill="{colour}"'
+            parts.append(f"<circle {point}>{hint}</circle>")
+    keys = (f'<b style="color:{x.colour}">&#9679; {k}</b>' for k, x in series.items() if points[k])
     frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{title}"'
     return f"<p>{' &emsp; '.join(keys)}</p><svg {frame}>{''.join(parts)}</svg>"
 
@@ -67,9 +62,5 @@ def along_depth(title: str, names: list[str], series: Mapping[str, Series]) -> s
 def _telling_part(name: str) -> str:
     """An activation's quantizer is known by the place that its node's name starts with."""
     place = re.sub(r"/[^/]+/\d+$", "", name)
-    return (
-        re.sub(
-            r"(pre|post)_hook__([^/]*?)__\d.*", lambda hook: "" if hook.start() else hook[2], place
-        ).strip("/")
-        or name
-    )
+    hook = r"(pre|post)_hook__([^/]*?)__\d.*"
+    return re.sub(hook, lambda found: "" if found.start() else found[2], place).strip("/") or name

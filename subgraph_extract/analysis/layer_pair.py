@@ -54,10 +54,8 @@ class LayerPair:
         mode = "frozen"
         if reference.norm and not quantized.norm:  # It is folded there, or behind a quantizer.
             weight = _effective_weight(quantized, "folded")
-            gaps = [
-                (_effective_weight(reference, m).to(weight) - weight).norm()
-                for m in ("omitted", "folded")
-            ]
+            ours = (_effective_weight(reference, x).to(weight) for x in ("omitted", "folded"))
+            gaps = [(x - weight).norm() for x in ours]
             mode = "omitted" if gaps[0] < gaps[1] and not _feeds_no_norm(quantized) else mode
         return LayerPair(reference, quantized, mode, "frozen")
 
@@ -114,11 +112,8 @@ def float_layer_for(reference: Block, block: Block) -> FloatLayer:
     weight = reference.weight.to(at_least_float32(block.weight.dtype))
     if not torch.equal(conversion.gain, torch.ones_like(conversion.gain)):
         weight = weight * block.op.spread(conversion.gain).to(weight)
-    bias = (
-        conversion.shift
-        if reference.bias is None
-        else reference.bias * conversion.gain + conversion.shift
-    )
+    gain, shift = conversion
+    bias = shift if reference.bias is None else reference.bias * gain + shift
     return FloatLayer(weight.data, bias.to(weight), conversion)
 
 
@@ -130,10 +125,6 @@ def _feeds_no_norm(match: Match) -> bool:
     """If no batch norm is left near a layer, it was folded in, whatever else changed the weight."""
     near = {match.output()}
     for _ in range(_NEAR):
-        near |= {
-            user
-            for node in near
-            for user in match.tape.readers(node)
-            if user.kind not in ops.LAYERS
-        }
+        users = {user for node in near for user in match.tape.readers(node)}
+        near |= {user for user in users if user.kind not in ops.LAYERS}
     return not any("batch_norm" in node.kind for node in near)

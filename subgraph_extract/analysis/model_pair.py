@@ -140,9 +140,7 @@ def _correspond(reference: Program, quantized: Program) -> list[tuple[Match, Mat
 def _likeness(first: Match, second: Match) -> float:
     """How far the weights' signs agree in each channel. Folding flips all of them or none."""
     axis = first.op.output_axis
-    a, b = (
-        evaluate(m.weight).transpose(0, axis)[:32].flatten(1).sign().float().cpu()
-        for m in (first, second)
-    )
+    weights = (evaluate(match.weight).transpose(0, axis)[:32] for match in (first, second))
+    a, b = (weight.flatten(1).sign().float().cpu() for weight in weights)
     signs = (a * b)[(a * b).any(1)]
     return float((signs.sum(1).abs() / signs.abs().sum(1)).mean()) if len(signs) else 1.0

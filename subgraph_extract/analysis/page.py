@@ -84,11 +84,8 @@ def _verdict(summary: dict[str, Any]) -> str:
     )
     grade = max(grades, default=2)
     words = ("is close to", "differs noticeably from", "is far from")[grade]
-    lead = (
-        f"The quantized model {words} the float one."
-        if grades
-        else "The outputs are not comparable."
-    )
+    lead = f"The quantized model {words} the float one."
+    lead = lead if grades else "The outputs are not comparable."
     lines = []
     for name, figures in summary.get("outputs", {"output": {"sqnr": sqnr}}).items():
         said = [figures["note"]] if "note" in figures else []
@@ -193,11 +190,8 @@ def _layer_chart(rows: list[Row]) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    keys = [
-        key
-        for key in shown_columns(rows[0])
-        if key != "remedy" and any(row[key] not in (None, "") for row in rows)
-    ]
+    filled = {key for row in rows for key, value in row.items() if value not in (None, "")}
+    keys = [key for key in shown_columns(rows[0]) if key in filled - {"remedy"}]
     head, cells = [], [list[str]() for _ in rows]
     for key in keys:
         values = sorted({row[key] for row in rows if row[key] is not None})

@@ -239,8 +239,7 @@ class _Dots:
     def errors(self) -> dict[Hashable, float | None]:
         changing = self._changes_anything.items()
         return {
-            key: (self.squares[key] / PROBES or None) if changes else 0.0
-            for key, changes in changing
+            k: (self.squares[k] / PROBES or None) if changes else 0.0 for k, changes in changing
         }
 
 
@@ -262,10 +261,7 @@ def _float_value(
 ) -> Tensor | None:
     """Of a constant that is no layer's: what the float model has there, or what was quantized."""
     given: dict[Any, Any] = {} if twin is None else dict(enumerate(twin.args)) | twin.kwargs
-    if (
-        isinstance(theirs := given.get(key), Node)
-        and not theirs.depends
-        and theirs.shape == used.shape
-    ):
+    theirs = given.get(key)
+    if isinstance(theirs, Node) and not theirs.depends and theirs.shape == used.shape:
         return evaluate(theirs).to(used.device, used.dtype)
     return None if site.source is None else unrounded(used)

@@ -24,10 +24,8 @@ class WeightPair:
 
     def __init__(self, op: LinearOp, reference: Tensor, quantized: Tensor) -> None:
         self.op = op
-        a, b = (
-            op.matrix(w.float()).unflatten(2, (-1, op.input_channels // op.groups))
-            for w in (reference, quantized)
-        )
+        shape = -1, op.input_channels // op.groups
+        a, b = (op.matrix(w.float()).unflatten(2, shape) for w in (reference, quantized))
         self.squares, self.products = a.square().sum(2), (a * b).sum(2)
         """(groups, outputs, inputs)."""
         self.total = energy(b)

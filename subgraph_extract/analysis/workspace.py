@@ -46,11 +46,8 @@ class Workspace:
         memory_budget: int = MEMORY_BUDGET,
         without_branches: bool = False,
     ) -> None:
-        self.memory_budget, self._mask, self._without_branches = (
-            memory_budget,
-            mask,
-            without_branches,
-        )
+        self.memory_budget, self._mask = memory_budget, mask
+        self._without_branches = without_branches
         self.store = Store(memory_budget)
         self.samples = Samples(self.store, mask)
         self.reference = Recordings(source_of(float_model), without_branches)

@@ -169,16 +169,11 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         "formatter_class": argparse.RawDescriptionHelpFormatter,
         "allow_abbrev": False,
     }
+    statuses = "0 success, 1 a failed proof or a missed target, 2 bad input"
     parser = _Parser(
         prog="subgraph-extract",
         description="Make quantized PyTorch models accurate and fast, and prove the files.",
-        epilog="\n".join(
-            [
-                "examples:",
-                *examples.values(),
-                "\nExit status: 0 success, 1 a failed proof or a missed target, 2 bad input.",
-            ]
-        ),
+        epilog="\n".join(["examples:", *examples.values(), f"\nExit status: {statuses}."]),
         **style,
     )
     choice = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -194,61 +189,33 @@ def _parsers() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
 
 def _add_common(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, package.module:factory, "
-        "file.py:factory or a .pt2 file",
-    )
-    add(
-        "--config",
-        type=path,
-        metavar="FILE",
-        help="YAML or JSON; flags override it; it imports the code that it names",
-    )
+    zoos = "timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER"
+    what = f"{zoos}, package.module:factory, file.py:factory or a .pt2 file"
+    add("model", nargs="?", metavar="MODEL", help=what)
+    what = "YAML or JSON; flags override it; it imports the code that it names"
+    add("--config", type=path, metavar="FILE", help=what)
     add("--json", action="store_true", help="print only the report, as JSON")
     add("--device", default="cpu", help="cpu (default), cuda, cuda:1, 0 or auto")
+
     add = parser.add_argument_group("weights").add_argument
-    add(
-        "--pretrained",
-        action=argparse.BooleanOptionalAction,
-        help="download timm's or torchvision's weights",
-    )
-    add(
-        "--checkpoint", type=path, metavar="FILE", help="safetensors, torch.save or NNCF checkpoint"
-    )
+    what = "download timm's or torchvision's weights"
+    add("--pretrained", action=argparse.BooleanOptionalAction, help=what)
+    what = "safetensors, torch.save or NNCF checkpoint"
+    add("--checkpoint", type=path, metavar="FILE", help=what)
     add("--checkpoint-key", metavar="KEY", help="the entry that holds the weights, such as ema")
-    add(
-        "--allow-pickle",
-        action="store_true",
-        help="load a checkpoint or .pt2 file that holds pickles, which runs code from it",
-    )
-    add(
-        "--quantize",
-        choices=["int8", "w4a8", "int4"],
-        help="quantize with NNCF first; int4 is for weights alone, packed in groups",
-    )
+    what = "load a checkpoint or .pt2 file that holds pickles, which runs code from it"
+    add("--allow-pickle", action="store_true", help=what)
+    what = "quantize with NNCF first; int4 is for weights alone, packed in groups"
+    add("--quantize", choices=["int8", "w4a8", "int4"], help=what)
     add("--group-size", type=count, default=64, metavar="N", help="for int4 (default 64)")
+
     add = parser.add_argument_group("inputs").add_argument
-    add(
-        "--input-shape",
-        type=shape,
-        metavar="SHAPE",
-        help="such as 1x3x224x224; by default, what the model or the data knows",
-    )
-    add(
-        "--data",
-        type=path,
-        metavar="PATH",
-        help="a folder of images, a file of tensors, or text for an hf: model",
-    )
-    add(
-        "--samples",
-        type=count,
-        metavar="N",
-        help="use at most this many, spread over the data (default 128)",
-    )
+    what = "such as 1x3x224x224; by default, what the model or the data knows"
+    add("--input-shape", type=shape, metavar="SHAPE", help=what)
+    what = "a folder of images, a file of tensors, or text for an hf: model"
+    add("--data", type=path, metavar="PATH", help=what)
+    what = "use at most this many, spread over the data (default 128)"
+    add("--samples", type=count, metavar="N", help=what)
     add("--batch-size", type=count, metavar="N", help="default 8")
 
 
@@ -304,20 +271,11 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
 def _add_calibration(add: Callable[..., Any]) -> None:
     what = "all do best (default: rounding bias)"
     add("--steps", nargs="+", choices=STEPS, default=["rounding", "bias"], help=what)
-    add(
-        "--average-bits",
-        type=float,
-        metavar="BITS",
-        help="first choose each weight's bits, under this average",
-    )
+    what = "first choose each weight's bits, under this average"
+    add("--average-bits", type=float, metavar="BITS", help=what)
     add("--bit-choices", type=count, nargs="+", metavar="N", help="for that (default 2 3 4 5 6 8)")
-    add(
-        "--memory-budget",
-        type=count,
-        default=2048,
-        metavar="MIB",
-        help="for Hessians and activations; the rest of those wait on disk (default 2048)",
-    )
+    what = "for Hessians and activations; the rest of those wait on disk (default 2048)"
+    add("--memory-budget", type=count, default=2048, metavar="MIB", help=what)
     add("--output", type=path, metavar="FILE", help="a checkpoint; .pt2 for a .pt2 model")
 
 
@@ -325,8 +283,5 @@ def _add_export(add: Callable[..., Any]) -> None:
     add("--output", type=path, metavar="FILE")
     add("--unsigned", action="store_true", help="uint8 activations, also for TensorRT")
     add("--runtime", choices=RUNTIMES, help="write the file for it, and prove it there")
-    add(
-        "--no-int4",
-        action="store_true",
-        help="store 4-bit weights as int8, for which runtimes have kernels",
-    )
+    what = "store 4-bit weights as int8, for which runtimes have kernels"
+    add("--no-int4", action="store_true", help=what)

@@ -165,11 +165,8 @@ class Job:
                 "The model does not know its input. Pass --input-shape 1x3x224x224, or the like."
             )
         noise = tuple(sample(self._specs, self.device))
-        return (
-            as_inputs(self._built, noise[0])
-            if hugging_face.is_pretrained_model(self._built)
-            else noise
-        )
+        takes_names = hugging_face.is_pretrained_model(self._built)
+        return as_inputs(self._built, noise[0]) if takes_names else noise
 
     @cached_property
     def dynamic_axes(self) -> dict[int, str]:

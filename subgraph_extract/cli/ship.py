@@ -131,11 +131,8 @@ def _shipment(job: Job, reports: dict[str, Report]) -> Shipment:
     kept = ("target", "reached", "obstacle", "score_after", "score_at_least", "measured_on")
     summary = {"file": str(file), "runtime": proof["runtime"]}
     summary |= {key: recovery[key] for key in (*kept, "samples_measured")}
-    summary |= {
-        k.removesuffix("_after"): x
-        for k, x in recovery.items()
-        if k.endswith("_after") and k not in kept
-    }
+    figures = (key for key in recovery if key.endswith("_after") and key not in kept)
+    summary |= {key.removesuffix("_after"): recovery[key] for key in figures}
     summary |= {key: proof.get(key) for key in ("ms", "float_ms", "speedup", "integer_layers")}
     summary["speed"] = proof.get("speed", "not measured, as the runtime did not run the file")
     summary["bytes"] = sum(x.stat().st_size for x in (file, Path(f"{file}.data")) if x.exists())

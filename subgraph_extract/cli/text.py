@@ -42,11 +42,8 @@ class Lines(torch.utils.data.Dataset[Any]):
 
     def collate(self, samples: Sequence[Any]) -> dict[str, Tensor]:
         length = self.longest if self.padding == "max_length" else None
-        return dict(
-            self.tokenizer.pad(
-                samples, padding=self.padding, max_length=length, return_tensors="pt"
-            )
-        )
+        options = {"padding": self.padding, "max_length": length, "return_tensors": "pt"}
+        return dict(self.tokenizer.pad(samples, **options))
 
 
 def token_runs(model: Any, path: Path, length: int, count: int) -> Tensor:

@@ -25,20 +25,14 @@ def check_for(runtime: Runtime, model: ir.Model, path: Path, is_retargeted: bool
     session = runtime.session(path, inspected=True) if is_here else None
     layers = [x for x in model.graph if LAYER in x.metadata_props]
     quantized = [x for x in layers if op_of(x.inputs[1]) not in ("", "Constant", "Transpose")]
-    fused = (
-        session.integer_layers(quantized)
-        if session
-        else {x for x in quantized if not runtime.why_float(x)}
-    )
+    fused = {layer for layer in quantized if not runtime.why_float(layer)}
+    fused = session.integer_layers(quantized) if session else fused
     floats = {layer: runtime.why_float(layer) for layer in quantized if layer not in fused}
     if floats:
         mendable = [layer for layer, why in floats.items() if why and _could_fuse(layer, runtime)]
         layer = next(iter(mendable or floats))
-        advice = (
-            ""
-            if is_retargeted or not mendable
-            else " retarget puts the quantizers where it fuses them."
-        )
+        advice = " retarget puts the quantizers where it fuses them."
+        advice = advice if mendable and not is_retargeted else ""
         warnings.warn(
             f"{len(floats)} of {len(layers)} layers will run in float in {runtime.name}, such as "
             f"{layer.name!r}: {floats[layer] or 'it is not fused'}.{advice}",

@@ -195,11 +195,8 @@ def _numbered(
     if not isinstance(dynamic_axes, Mapping):
         raise ExtractionError('dynamic_axes must be like {"image": {2: "height", 3: "width"}}.')
     defaults = [f"inputs_{number}" for number in range(len(subject.inputs))]
-    known = {
-        name: n
-        for names in (["x"], defaults, subject.input_names, inputs)
-        for n, name in enumerate(names)
-    }
+    spellings = ["x"], defaults, subject.input_names, inputs
+    known = {name: n for names in spellings for n, name in enumerate(names)}
     found = {}
     for name, axes in dynamic_axes.items():
         if name in outputs or (name in subject.output_names and name not in known):
@@ -253,15 +250,10 @@ def _refusal(error: BaseException, subject: Subject) -> ExtractionError:
     while causes[-1].__cause__ is not None:
         causes.append(causes[-1].__cause__)
     cause = (str(causes[-1]).strip().splitlines() or [repr(error)])[0]
-    operators = re.findall(
-        r"(?:aten|prims|torchvision)[.:]+_*(\w+)", " ".join(map(str, causes[::-1]))
-    )
-    nodes = [
-        node for node in (subject.cut.nodes if subject.cut else ()) if node.depends is Depends.DATA
-    ]
-    guilty = (
-        n for name in operators for n in nodes if n.kind.startswith(name) or name.startswith(n.kind)
-    )
+    said = " ".join(map(str, causes[::-1]))
+    kinds = re.findall(r"(?:aten|prims|torchvision)[.:]+_*(\w+)", said)
+    nodes = [x for x in (subject.cut.nodes if subject.cut else ()) if x.depends is Depends.DATA]
+    guilty = (x for k in kinds for x in nodes if x.kind.startswith(k) or k.startswith(x.kind))
     what = next(map(place_of, guilty), "this module")
     return ExtractionError(
         f"ONNX cannot express {what}: {cause}\nExport a region without that call."

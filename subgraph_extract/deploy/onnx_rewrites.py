@@ -205,11 +205,8 @@ def pool_means(graph: ir.Graph) -> bool:
             flat = ir.val(f"{integers.name}.flat", integers.dtype, integers.shape)
             again = [ir.node("DequantizeLinear", [integers, *quantizer.inputs[1:]])]
             again.append(ir.node("Flatten", again[0].outputs))
-            again.append(
-                ir.node(
-                    "QuantizeLinear", [*again[1].outputs, *quantizer.inputs[1:]], outputs=[flat]
-                )
-            )
+            inputs = [*again[1].outputs, *quantizer.inputs[1:]]
+            again.append(ir.node("QuantizeLinear", inputs, outputs=[flat]))
             for user, position in list(integers.uses()):
                 if user is not again[0]:
                     user.replace_input_with(position, flat)

@@ -74,11 +74,9 @@ def hide_unrounded_averages(graph: ir.Graph) -> bool:
     """OpenVINO rounds an average of integers to bytes if a layer reads it, quantizer or not."""
 
     def feeds_a_layer(node: ir.Node) -> bool:
-        return any(
-            x.op_type in LAYER_OPS
-            or (x.op_type in _KEEP_TYPE | _FOLDED | {"Clip"} and feeds_a_layer(x))
-            for x in node.successors()
-        )
+        passing = (x for x in node.successors() if x.op_type in _KEEP_TYPE | _FOLDED | {"Clip"})
+        is_read = any(x.op_type in LAYER_OPS for x in node.successors())
+        return is_read or any(map(feeds_a_layer, passing))
 
     return copy_inputs(graph, filter(feeds_a_layer, _averages_of_integers(graph)))
 
@@ -106,12 +104,8 @@ def hide_reductions(graph: ir.Graph) -> bool:
         readers = [x for x in node.successors() if x.op_type not in LAYER_OPS]
         if node.op_type in ("ReduceMax", "ReduceMin"):
             return bool(readers)
-        is_plain = all(
-            x.op_type == "QuantizeLinear"
-            and is_constant(x.inputs[1])
-            and array_of(x.inputs[1]).size == 1
-            for x in readers
-        )
+        scales = (x.inputs[1] if x.op_type == "QuantizeLinear" else None for x in readers)
+        is_plain = all(is_constant(scale) and array_of(scale).size == 1 for scale in scales)
         return not is_plain and node.attributes.get_int("keepdims", 1) == 0
 
     reductions = (x for x in graph if x.op_type.startswith("Reduce"))
@@ -124,12 +118,8 @@ def hide_reductions(graph: ir.Graph) -> bool:
 def hide_products(graph: ir.Graph) -> bool:
     """Keeps the products of two quantized activations in float."""
     constants = constants_in(graph)
-    products = [
-        node
-        for node in graph
-        if node.op_type == "MatMul" and constants.isdisjoint(node.inputs)
-        if all(map(_holds_integers, node.inputs))
-    ]
+    products = [x for x in graph if x.op_type == "MatMul" and constants.isdisjoint(x.inputs)]
+    products = [x for x in products if all(map(_holds_integers, x.inputs))]
     return copy_inputs(graph, products)
 
 

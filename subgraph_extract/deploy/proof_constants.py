@@ -183,11 +183,7 @@ def whole_tables(file: File) -> list[ir.Value]:
         x for x in file.graph if x.op_type == "Gather" and x.inputs[0] in file.constants
     ]:
         table: Any = gather.inputs[0]
-        if (
-            table.shape is None
-            or len(table.shape) != 2
-            or gather.attributes.get_int("axis", 0) != 0
-        ):
+        if len(table.shape or ()) != 2 or gather.attributes.get_int("axis", 0) != 0:
             continue
         if table.dtype.is_floating_point():
             tables.append(table)

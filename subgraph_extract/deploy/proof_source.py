@@ -42,12 +42,8 @@ class Source:
     def sites(self) -> dict[Node, tuple[QuantizerMatch, QuantizerCall]]:
         """Where activations are put on a fixed grid, by the node of the result."""
         matches = (x for x in self.program.quantizers.values() if x.role == "activation")
-        return {
-            site.node: (match, site)
-            for match in matches
-            for site in match.sites
-            if site.source is not None and match.quantizer.grid is not None
-        }
+        fixed = (match for match in matches if match.quantizer.grid is not None)
+        return {site.node: (x, site) for x in fixed for site in x.sites if site.source is not None}
 
     def noise(self) -> list[Tensor] | None:
         """Inputs that fill the first quantizers' ranges, unless the example does."""

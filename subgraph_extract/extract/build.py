@@ -83,11 +83,7 @@ def _norm(match: Match, like: Tensor) -> FrozenBatchNorm | Affine | None:
     if not chain.is_batch_norm(match.norm[0]):
         return _affine(match.norm, match.op, like)
     given = evaluate(match.norm[0].kwargs)
-    tensors = {
-        key: _copy(value)
-        for key, value in given.items()
-        if key not in ("eps", "training", "momentum")
-    }
+    tensors = {k: _copy(x) for k, x in given.items() if k not in ("eps", "training", "momentum")}
     return FrozenBatchNorm(given["eps"], **tensors)
 
 

@@ -129,12 +129,8 @@ class Folder:
     def _children(self, match: Match, call: Call) -> nn.Module | None:
         """The modules that the batch norm's own calls next, if that is all that it does."""
         children = self.modules[call.path].named_children()
-        runs = {
-            n: c
-            for n, _ in children
-            for c in self.calls[f"{call.path}.{n}"]
-            if c.parent == call.name
-        }
+        calls = ((name, x) for name, _ in children for x in self.calls[f"{call.path}.{name}"])
+        runs = {name: x for name, x in calls if x.parent == call.name}
         value, names = [match.chain[-1]], sorted(runs, key=lambda name: runs[name].start)
         for name in names:
             if runs[name].inputs != value:

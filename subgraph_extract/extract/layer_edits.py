@@ -84,9 +84,8 @@ def _wanted(match: Match, source: Block, block: Block) -> tuple[Tensor, Tensor |
     if source.batchnorm is not None and source.foldable and not block.holds_norm:
         steps = steps.then(source.batchnorm.coefficients())
     new_gain, new_shift = steps
-    if (
-        block.folded_gain is None
-    ):  # An edit to a channel that both multiply by zero is kept as it is.
+    # An edit to a channel that both multiply by zero is kept as it is.
+    if block.folded_gain is None:
         muted = (gain == 0) & (new_gain == 0) & (shift == new_shift)
         gain, new_gain = gain + muted, new_gain + muted
     weight = widened(block.weight.detach().to(device)) * source.op.spread(new_gain)
@@ -96,13 +95,9 @@ def _wanted(match: Match, source: Block, block: Block) -> tuple[Tensor, Tensor |
             f"The batch norm of {name!r} multiplies a channel by zero, so no weight can have an "
             "effect there. Keep that channel's folded weights at zero."
         )
-    weight = torch.where(dead, source.weight, weight / source.op.spread(gain)).to(
-        source.weight.dtype
-    )
-    terms = [
-        0 * gain if b.bias is None else b.bias.detach().to(device) * g
-        for b, g in ((source, gain), (block, new_gain))
-    ]
+    weight = torch.where(dead, source.weight, weight / source.op.spread(gain)).to(source.weight)
+    sides = (source.bias, gain), (block.bias, new_gain)
+    terms = [0 * gain if bias is None else bias.detach().to(device) * g for bias, g in sides]
     change = terms[1] + new_shift - terms[0] - shift
     sizes = [*terms, shift, *_cancelling(match, source)]
     noise = 2 * torch.finfo(weight.dtype).eps * sum(size.abs() for size in sizes)

@@ -104,9 +104,8 @@ class _Placer:
             self.constants[layer.node.name, "bias"] = block.bias.data
         if block.layer.grid is not None:
             old = self.program.weight_quantizer(layer)
-            own = (
-                old.name if old.tensor is old.uses[0][1] else f"{name}.weight"
-            )  # It may be a part.
+            is_part = old.tensor is not old.uses[0][1]
+            own = f"{name}.weight" if is_part else old.name
             entry = Entry(own, block.layer.grid, (), block.weight.data, old.is_trainable)
             self.before[layer.node][layer.weight] = entry
 

@@ -31,11 +31,8 @@ def with_every_block(program: Program, cut: Cut, batchnorm: str) -> Cut:
             continue
         if match.norm and batchnorm == "folded" and match.can_fold:
             blocks[match.output()] = match, "folded"
-            if (
-                len(program.tape.readers(match.node)) == 1
-                and len(match.chain) == 1
-                and match.node not in cut.outputs
-            ):
+            is_alone = len(program.tape.readers(match.node)) == 1 and match.node not in cut.outputs
+            if is_alone and len(match.chain) == 1:
                 continue
         elif match.norm and batchnorm == "omitted":
             skipped_norms[match.output()] = match.output("omitted")

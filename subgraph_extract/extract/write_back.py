@@ -110,11 +110,8 @@ class _Writer:
         changes: dict[str, Grid | None] = dict.fromkeys(self.off)
         for name, grid in self.grids.items():
             match = self.program.quantizer(name)
-            if (
-                match.role == "activation"
-                and (old := match.quantizer.grid)
-                and old.bits != grid.bits
-            ):
+            old = match.quantizer.grid if match.role == "activation" else None
+            if old and old.bits != grid.bits:
                 try:
                     check_storable(self.program, match, grid)
                 except ExtractionError:
@@ -234,11 +231,8 @@ def _by_name(edits: Any) -> dict[str, Change]:
 def _stand_in_inputs(model: Model, edits: dict[str, Change]) -> Any:
     """Blocks, regions and grids remember the shapes of the inputs that they were found with."""
     source = source_of(model)
-    known = [
-        cut_of(x).source_inputs if isinstance(x, Region) else x.source_inputs
-        for x in edits.values()
-        if x is not None
-    ]
+    found = (cut_of(x) if isinstance(x, Region) else x for x in edits.values())
+    known = [x.source_inputs for x in found if x is not None]
     specs = next(filter(None, [*known, vars(source).get(EXAMPLE), shapes_last_seen(source)]), None)
     if specs is None or is_exported(unwrap(source)):
         return None

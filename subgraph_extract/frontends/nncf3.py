@@ -159,11 +159,8 @@ class _Walker:
         call, ports, tape = node.layer_attributes, itertools.count(), self.builder.tape
 
         def fill(value: Any) -> Any:
-            if (
-                isinstance(value, list | tuple)
-                and value
-                and all(is_a(x, "TensorMeta") for x in value)
-            ):
+            is_list = isinstance(value, list | tuple) and value
+            if is_list and all(is_a(x, "TensorMeta") for x in value):
                 return type(value)(map(fill, value))
             port = next(ports)
             if is_a(value, "TensorMeta"):

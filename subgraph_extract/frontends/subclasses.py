@@ -17,11 +17,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def is_wrapper(tensor: Any) -> bool:
     """Whether a tensor's values are kept in other tensors, in a format of its own."""
-    return (
-        type(tensor) not in _PLAIN
-        and hasattr(tensor, "__tensor_flatten__")
-        and not tensor.is_nested
-    )
+    is_subclass = type(tensor) not in _PLAIN and not tensor.is_nested
+    return is_subclass and hasattr(tensor, "__tensor_flatten__")
 
 
 def plain_parts(tensor: Any) -> list[Tensor]:

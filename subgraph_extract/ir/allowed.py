@@ -167,12 +167,8 @@ def _listed() -> dict[str, Function]:
         ("ours.", fake_quant, _defined_in(fake_quant)),
         ("ours.", primitives, _defined_in(primitives)),
     ]
-    return {
-        prefix + name: getattr(space, name)
-        for prefix, space, names in rows
-        for name in names
-        if hasattr(space, name)
-    }
+    found = ((prefix + name, space, name) for prefix, space, names in rows for name in names)
+    return {key: getattr(space, name) for key, space, name in found if hasattr(space, name)}
 
 
 def _defined_in(module: Any) -> list[str]:

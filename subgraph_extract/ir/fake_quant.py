@@ -200,8 +200,6 @@ def placed_quantize(
 
 def spread_over(values: Tensor, axis: int | None, group_size: int | None, like: Tensor) -> Tensor:
     """A grid's scales or zero points, shaped to broadcast against `like`."""
-    return (
-        along(values, axis, like)
-        if group_size is None
-        else values.repeat_interleave(group_size, axis)
-    )
+    if group_size is None:
+        return along(values, axis, like)
+    return values.repeat_interleave(group_size, axis)

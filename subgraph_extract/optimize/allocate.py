@@ -125,10 +125,8 @@ def _weights(
         if (grid := pair.quantized.layer.grid) is None:
             continue
         quantizer = program.weight_quantizer(pair.quantized)
-        if (
-            quantizer.layers[0] != name
-            and quantizer.uses[0][1].shape == quantizer.sites[0].node.shape
-        ):
+        is_whole = quantizer.uses[0][1].shape == quantizer.sites[0].node.shape
+        if is_whole and quantizer.layers[0] != name:
             continue  # Another call of a layer that was counted.
         sizes[name], bits[name] = math.prod(pair.quantized.op.weight_shape), grid.bits
         try:
@@ -212,15 +210,11 @@ def _knapsack(
     # The solver's tolerances are absolute, and the errors span many powers of ten.
     affordable = max(bisect.bisect(choices, spare / sum(sizes)) - 1, 0)
     errors = np.minimum(errors * 1e3 / (errors[:, affordable].sum() or 1.0), 1e6)
-    one_each = optimize.LinearConstraint(
-        sparse.kron(sparse.eye(len(sizes)), np.ones(len(choices))), 1, 1
-    )
-    budget = optimize.LinearConstraint(
-        np.outer(sizes, choices).ravel(), 0, math.floor(spare + 1e-6)
-    )
-    found = optimize.milp(
-        errors.ravel(), constraints=[one_each, budget], integrality=1, bounds=(0, 1)
-    )
+    of_each_layer = sparse.kron(sparse.eye(len(sizes)), np.ones(len(choices)))
+    one_each = optimize.LinearConstraint(of_each_layer, 1, 1)
+    bits = np.outer(sizes, choices).ravel()
+    limits = [one_each, optimize.LinearConstraint(bits, 0, math.floor(spare + 1e-6))]
+    found = optimize.milp(errors.ravel(), constraints=limits, integrality=1, bounds=(0, 1))
     return [choices[column] for column in found.x.reshape(errors.shape).argmax(1)]
 
 

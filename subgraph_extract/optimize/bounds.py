@@ -34,12 +34,8 @@ class StorableWeights:
         self._pinned = zeros & (self._steps == 0)
         self._extremes: tuple[Tensor, Tensor] | None = None
         site = constant_site(weight)
-        if (
-            site is None
-            or (site.source is not None and site.source.kind != "constant")
-            or not site.settings
-            or _follows_weight(site)
-        ):
+        is_computed = site is None or (site.source is not None and site.source.kind != "constant")
+        if site is None or is_computed or not site.settings or _follows_weight(site):
             self._try_out(weight, grid, scale, zero)
 
     def bounds(self, grid: Grid) -> IntegerBounds:
@@ -66,12 +62,9 @@ class StorableWeights:
             )
 
         low, high = ((end - zero).expand_as(steps) for end in (grid.qmin, grid.qmax))
-        if unreachable(
-            (steps / 2).trunc()
-        ).any():  # Its quantizer takes the scale from the extremes.
-            least, most = (
-                spread(grid, per_scale(grid, steps, end), steps) for end in (torch.amin, torch.amax)
-            )
+        if unreachable((steps / 2).trunc()).any():  # Its scale comes from its extremes.
+            ends = (per_scale(grid, steps, end) for end in (torch.amin, torch.amax))
+            least, most = (spread(grid, end, steps) for end in ends)
             low, high = torch.minimum(steps, least + 1), torch.maximum(steps, most - 1)
             self._extremes = low, high
             self._pinned |= (steps == least) | (steps == most)

@@ -39,12 +39,7 @@ class ChannelScales:
         assert grid is not None and site.source is not None
         producer, ceiling = self._producer(site.source)
         consumers = self._consumers(site.node)
-        if (
-            others
-            or producer is None
-            or not self._has_axis(producer, grid)
-            or (grid.scale <= 0).any()
-        ):
+        if others or not producer or not self._has_axis(producer, grid) or (grid.scale <= 0).any():
             return None
         # After a ReLU, no zero point leaves room that is used. A dead channel's is arbitrary.
         zero = grid.zero_point.min()
@@ -81,12 +76,8 @@ class ChannelScales:
             map(chain.is_batch_norm, match.norm)
         )
         is_private = all(map(self._is_private, (match.node, *match.chain)))
-        fits = (
-            is_plain
-            and is_private
-            and self._owns_weight(match)
-            and (not match.norm or match.can_fold)
-        )
+        fits = is_plain and is_private and self._owns_weight(match)
+        fits = fits and (not match.norm or match.can_fold)
         return (match if fits else None), ceiling
 
     def _is_private(self, node: Node) -> bool:

@@ -73,10 +73,8 @@ class Histogram:
         peaks = peaks if peaks.numel() else torch.zeros(len(peaks), 2, 1).double()
         if not weights.any():
             probed, weights = counts, _without_gradients(counts, signal)
-        more, typical = (
-            counts.sum() / probed.sum().clamp(min=1),
-            weights.sum() / probed.sum().clamp(min=1),
-        )
+        seen = probed.sum().clamp(min=1)
+        more, typical = counts.sum() / seen, weights.sum() / seen
         # A saturated value has no gradient, so each counts with the mean of all that are clipped.
         means = (_beyond(weights) / _beyond(probed)).nan_to_num(float(typical))
         steps = _beyond(counts) * _WIDTHS
@@ -118,9 +116,8 @@ class Histogram:
     def correct(self, side: int, noise: float) -> None:
         """Takes the `noise` that the best grid's clipping on one side was measured to cause."""
         unforeseen = max(noise - float(self._clipped(self._chosen)[:, side].sum()), 0.0)
-        self._unforeseen[:, side] = unforeseen / max(
-            int(self._clips(self._chosen)[:, side].sum()), 1
-        )
+        scales = max(int(self._clips(self._chosen)[:, side].sum()), 1)
+        self._unforeseen[:, side] = unforeseen / scales
 
     def _error(self, ends: Tensor, weighs_rarity: bool = True) -> Tensor:
         """The outputs' noise, for each scale and each candidate along the last axis."""

@@ -154,10 +154,8 @@ class RangeFitter:
         return [(end, noise * total / noises[worst]) for end, noise in found]
 
     def _noise(self, grids: dict[str, Grid], batch: Batch, ends: list[_End]) -> float:
-        unclipped, probe = (
-            self.workspace.store.peek((batch, "unclipped")),
-            self.probes[self.workspace.route(batch)],
-        )
+        probe = self.probes[self.workspace.route(batch)]
+        unclipped = self.workspace.store.peek((batch, "unclipped"))
         return probe.noise(self._clipping(grids, batch, ends), unclipped, batch.mask)
 
     def _clipping(self, grids: dict[str, Grid], batch: Batch, ends: list[_End]) -> list[Tensor]:

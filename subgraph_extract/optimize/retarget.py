@@ -178,11 +178,8 @@ class _Plan:
                 edges += [Edge(name or "", reader.name) for reader in tape.readers(site.node)]
             if grid and grid.axis is not None and not self._spec_for(match).per_channel:
                 grid = scales.move(match)
-                note = (
-                    "its scales moved into the weights"
-                    if grid
-                    else "it had a scale for each channel"
-                )
+                moved, lost = "its scales moved into the weights", "it had a scale for each channel"
+                note = moved if grid else lost
             found.append(_Old(match, grid, edges, note))
         return found
 

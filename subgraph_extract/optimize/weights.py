@@ -38,10 +38,8 @@ def adapted_weights(
 
     Biases become floats: a runtime rounds them by itself, to suit the new scales.
     """
-    program, narrowed = (
-        workspace.program(placement),
-        _narrowed_weights(workspace, placement, fusion),
-    )
+    program = workspace.program(placement)
+    narrowed = _narrowed_weights(workspace, placement, fusion)
     for name, match in program.quantizers.items():
         if match.role == "activation" or (grid := match.quantizer.grid) is None:
             continue

@@ -156,12 +156,8 @@ class _Fusion:
     def _other(self, node: Node) -> None:
         new, sources = self.rewriter, [self.bytes.get(x) for x in node.args if isinstance(x, Node)]
         copy = new.copy(node)
-        if (
-            node.kind == "view"
-            and node.base not in self.written
-            and len(node.args) > 1
-            and not isinstance(node.args[1], torch.dtype)
-        ):
+        reshapes = node.kind == "view" and node.args[1:] and type(node.args[1]) is not torch.dtype
+        if reshapes and node.base not in self.written:
             copy.op = Tensor.reshape  # The layout may not be the source's.
         if node.op is None or not sources or sources[0] is None or node.shape is None:
             return

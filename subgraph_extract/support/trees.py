@@ -133,11 +133,8 @@ def named_tensors(value: Any, kind: Any = Tensor) -> dict[str, Any]:
     """By names such as "mask" and "features.0", in the order in which a recording numbers them."""
     if isinstance(value, kind):  # What most modules give, and take, needs no walk.
         return {"": value}
-    if (
-        type(value) is dict
-        and len(value) == 1
-        and isinstance(only := next(iter(value.values())), kind)
-    ):
+    only = next(iter(value.values())) if type(value) is dict and len(value) == 1 else None
+    if isinstance(only, kind):
         return {str(next(iter(value))): only}
     found = keyed_leaves(value)
     return {".".join(map(str, keys)): leaf for keys, leaf in found if isinstance(leaf, kind)}
