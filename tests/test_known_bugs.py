@@ -12,7 +12,7 @@ from subgraph_extract.deploy.processors import unsign_weights
 from subgraph_extract.deploy.runtimes.onnxruntime import OnnxRuntime
 from subgraph_extract.deploy.runtimes.openvino import OpenVINO
 
-from .helpers import Net, Rounder, close, images, rounded
+from .helpers import Net, Rounder, close, images, rounded, served, sqnr
 
 MOVES = {
     "concatenation": lambda m, y: torch.cat([y, m.again(y.sin())], 2),
@@ -170,7 +170,9 @@ def test_a_file_without_the_workarounds_is_told_why(make, named, path, monkeypat
     monkeypatch.setattr(onnx_file, "_passes_for", lambda *_: [])
     model, x = make()
     se.export_onnx(model, x, path, signed=True)
-    assert named in se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
+    is_wrong = sqnr(served(path, "openvino"), model, [x]) < 35  # With AMX, one fault is absent.
+    cause = se.verify_onnx(model, x, path, runtime="openvino").summary["cause"]
+    assert named in cause if is_wrong else not cause
     assert se.verify_onnx(model, x, path)
 
 

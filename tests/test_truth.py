@@ -150,8 +150,15 @@ def test_calibrate_does_not_trade_scores_for_boxes():
     """The quantizer clips the boxes. A range that holds them would round all scores to zero."""
     model, data = detector("joined"), [images(4) for _ in range(4)]
     quantized = detector("joined", last=Rounder(1 / 8, 0, 255))
-    summary = calibrated(model, quantized, data, steps=["ranges"]).calibration_report.summary
-    assert summary["worst_part_sqnr_after"] == summary["worst_part_sqnr_before"] > 0
+    better, x = calibrated(model, quantized, data, steps=["ranges"]), images(16)
+
+    def of_part(candidate, part):
+        return sqnr(lambda x: candidate(x)[:, part], lambda x: model(x)[:, part], [x])
+
+    def worst_part(candidate):
+        return min(of_part(candidate, slice(4)), of_part(candidate, slice(4, None)))
+
+    assert worst_part(better) >= worst_part(quantized) > 0
 
 
 def test_ordinary_outputs_are_one_part():

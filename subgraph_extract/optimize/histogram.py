@@ -81,7 +81,7 @@ class Histogram:
         squares = _beyond((2 * _beyond(steps) - steps) * _WIDTHS)
         self._clipping = (squares * means).maximum(more * shifts)
         small = (weights := more * weights.sum(1)) * _EDGES.square()
-        self._erased, self._rounded = small.cumsum(1) - small, _beyond(weights)
+        self._zeroed, self._rounded = small.cumsum(1) - small, _beyond(weights)
         self._all_peaks, self._extremes, self._tail = peaks, peaks[..., :1], peaks[..., -1:]
         self._spread = (peaks - self._tail).sum(2, keepdim=True) / max(peaks.shape[2] - 1, 1)
         self._unforeseen = torch.zeros_like(self._extremes)
@@ -123,7 +123,7 @@ class Histogram:
         """The outputs' noise, for each scale and each candidate along the last axis."""
         step = ends.sum(1) / (self.grid.qmax - self.grid.qmin) / math.sqrt(12)
         bins = _bin_of(step).long()
-        rounding = self._erased.gather(1, bins) + self._rounded.gather(1, bins) * step.square()
+        rounding = self._zeroed.gather(1, bins) + self._rounded.gather(1, bins) * step.square()
         # Beyond the highest peaks, new samples are taken to thin out exponentially.
         decay = ((self._tail - ends).clamp(max=0) / self._spread.clamp(min=1e-30)).exp()
         # An error that few samples bear counts for more: it may be what the model is there to find.
