@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .ir.quantizers import Quantizer
     from .optimize.allocate import allocate_bits
     from .optimize.calibrate import calibrate
+    from .optimize.quantize import quantize
     from .optimize.recover import recover
     from .optimize.retarget import retarget
     from .report import Report
@@ -55,6 +56,7 @@ __all__ = [
     "load",
     "nncf",
     "place",
+    "quantize",
     "recover",
     "retarget",
     "revert_sync_batchnorm",
@@ -86,6 +88,7 @@ _HOMES = {
     "ir.quantizers": "Quantizer",
     "optimize.allocate": "allocate_bits",
     "optimize.calibrate": "calibrate",
+    "optimize.quantize": "quantize",
     "optimize.recover": "recover",
     "optimize.retarget": "retarget",
     "report": "Report",

@@ -23,7 +23,7 @@ def quoted(names: Iterable[object]) -> str:
     return ", ".join(repr(name) for name in names)
 
 
-def check_choice(argument: str, value: object, choices: tuple[str, ...]) -> None:
+def check_choice(argument: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ExtractionError(f"{argument} must be one of {quoted(choices)}, not {value!r}.")
 

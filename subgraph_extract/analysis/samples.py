@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..errors import ExtractionError
 from ..support import ranks
 from ..support.data import bytes_of, digest, labelled, rows_of, size_of, tensors_of
 from ..support.inputs import Inputs
@@ -75,6 +76,22 @@ class Samples:
         """The digests of all ranks' samples that are fitted."""
         mine = {x for batch in (*self.on(Side.FIT), *self.also_fitted) for x in batch.digests}
         return frozenset().union(*ranks.gather(mine))
+
+    def check_varied(self) -> None:
+        """Ranges that fit one value would clip all real data."""
+        found = {
+            (position, float(end))
+            for batch in self.batches
+            for position, x in enumerate(tensors_of(batch.load()))
+            if x.numel() and not x.is_complex()
+            for end in x.aminmax()
+        }
+        ends = found.union(*ranks.gather(found))
+        if len(ends) == len(dict(ends)):
+            raise ExtractionError(
+                "The data is constant: each input has one value throughout. Ranges come from the "
+                "data, so pass real samples."
+            )
 
     def note_fitted(self, held_out: list[Batch]) -> None:
         """They stay on their sides, as they are the hardest, and reports say so."""

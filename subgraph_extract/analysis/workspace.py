@@ -50,6 +50,7 @@ class Workspace:
         self._without_branches = without_branches
         self.store = Store(memory_budget)
         self.samples = Samples(self.store, mask)
+        self.float_model = float_model
         self.reference = Recordings(source_of(float_model), without_branches)
         self._recordings, self.start = [self.reference], Placement(History())
         self._routes: dict[tuple[Program, Program], ModelPair] = {}
@@ -61,9 +62,13 @@ class Workspace:
             self.adopt(quantized_model)
 
     def adopt(self, quantized_model: Model) -> None:
-        """It may come after the data, if it is made from the samples to fit."""
-        self.source, module = quantized_model, source_of(quantized_model)
-        self.quantized = Recordings(module, self._without_branches)
+        """It may come after the data, if it is made from the samples to fit. It may be the float
+        model itself, which placements then quantize.
+        """
+        self.source, self.quantized = quantized_model, self.reference
+        if quantized_model is not self.float_model:
+            self.quantized = Recordings(source_of(quantized_model), self._without_branches)
+        module = self.quantized.model
         self._recordings.append(self.quantized)
         is_exported = isinstance(quantized_model, torch.export.ExportedProgram)
         self.start = Placement(history := History.of(quantized_model if is_exported else module))

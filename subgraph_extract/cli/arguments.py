@@ -21,6 +21,10 @@ _COMMANDS = {
         "timm:mobilenetv2_100 --pretrained --quantize int8 --data images --runtime onnxruntime "
         "--agreement 0.93 --output model.onnx",
     ),
+    "quantize": (
+        "Quantize a float model where a runtime fuses it, and calibrate it.",
+        "timm:resnet18 --pretrained --data images --runtime onnxruntime --output int8.safetensors",
+    ),
     "list": ("Show the layers.", "timm:resnet18 --pretrained"),
     "extract": (
         "Write blocks as standalone files.",
@@ -55,7 +59,7 @@ _COMMANDS = {
     "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
 }
 _NEEDED = dict.fromkeys(("extract", "calibrate", "export"), ("output",)) | dict.fromkeys(
-    ("retarget", "ship"), ("runtime", "output")
+    ("quantize", "retarget", "ship"), ("runtime", "output")
 )
 
 
@@ -95,6 +99,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.command == "ship" and (options.agreement is None) == (options.output_sqnr is None):
         raise ExtractionError("ship needs one target: --agreement or --output-sqnr.")
     options.has_data = options.data is not None or "dataset" in options.sections
+    if options.command == "quantize" and not options.has_data:
+        raise ExtractionError("quantize needs --data: the ranges come from real samples.")
+    if options.command == "quantize" and options.quantize not in (None, "int8"):
+        raise ExtractionError("quantize takes --weight-bits 8 or 4, in place of --quantize.")
     if options.quantize in ("int8", "w4a8") and "output" in options and not options.has_data:
         raise ExtractionError(
             f"{options.command} with --quantize {options.quantize} needs --data: the ranges of the "
@@ -157,7 +165,7 @@ def _converted(action: argparse.Action, value: Any) -> Any:
             raise argparse.ArgumentTypeError("a name that looks like a number needs quotes")
         items = [(action.type or str)(str(item)) for item in items]  # type: ignore[operator]
         if action.choices and any(item not in action.choices for item in items):
-            raise argparse.ArgumentTypeError(f"choose from {', '.join(action.choices)}")
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(map(str, action.choices))}")
         return items if several else items[0]
     except (argparse.ArgumentTypeError, ValueError) as error:
         raise ExtractionError(f"Bad value for {action.dest!r} in the config: {error}.") from error
@@ -205,7 +213,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint-key", metavar="KEY", help="the entry that holds the weights, such as ema")
     what = "load a checkpoint or .pt2 file that holds pickles, which runs code from it"
     add("--allow-pickle", action="store_true", help=what)
-    what = "quantize with NNCF first; int4 is for weights alone, packed in groups"
+    what = "quantize first; NNCF does all but int8 for a --runtime; int4 is for weights alone"
     add("--quantize", choices=["int8", "w4a8", "int4"], help=what)
     add("--group-size", type=count, default=64, metavar="N", help="for int4 (default 64)")
 
@@ -241,7 +249,10 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         _add_calibration(add)
     if name == "export":
         _add_export(add)
-    if name in ("retarget", "ship"):
+    if name == "quantize":
+        what = "4 is for linear layers, in groups (default 8)"
+        add("--weight-bits", type=count, choices=[8, 4], default=8, help=what)
+    if name in ("quantize", "retarget", "ship"):
         add("--runtime", choices=RUNTIMES)
         add(
             "--output", type=path, metavar="FILE", help="ONNX" if name == "ship" else "a checkpoint"
@@ -250,7 +261,7 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         add("--agreement", type=share, metavar="SHARE", help="with the float model's top class")
         add("--output-sqnr", type=decibels, metavar="DB", help="for a model that is no classifier")
         add("--html", type=path, metavar="FILE", help="also write a page with every step's report")
-    if name in ("retarget", "export", "ship"):
+    if name in ("quantize", "retarget", "export", "ship"):
         what = "where the file will run (default: any, which is right on all)"
         add("--processor", choices=PROCESSORS, default="any", help=what)
     if name in ("export", "ship"):

@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> Report | None:
         "verify": _verify,
         "compare": _compare,
         "sensitivity": _sensitivity,
+        "quantize": _quantize,
         "retarget": _retarget,
         "export": _export,
         "ship": _ship,
@@ -117,16 +118,30 @@ def _export(job: Job) -> Report:
         return verify_onnx(job.quantized, job.example, options.output, **target)
     proof = verify_onnx(job.quantized, job.example, options.output, float_model=job.model, **target)
     proof.summary["measured_on"] = (
-        "the example, which was fitted. Only the figures _vs_float say what quantizing cost"
+        "the example, which may be fitted. Only the figures _vs_float say what quantizing cost"
     )
     return proof
+
+
+def _quantize(job: Job) -> Report:
+    _check_is_a_checkpoint(job)
+    model = job.quantized_for_its_runtime(job.options.weight_bits)
+    write_checkpoint(model, outputs.in_its_folder(job.options.output))
+    return model.quantization_report
+
+
+def _check_is_a_checkpoint(job: Job) -> None:
+    if job.options.output.suffix.lower() in (".pt2", ".onnx"):
+        raise ExtractionError(
+            f"{job.options.command} writes a checkpoint. Name it like int8.safetensors, and pass "
+            "that to export as --quantized."
+        )
 
 
 def _retarget(job: Job) -> Report:
     from ..optimize.retarget import retarget
 
-    if job.options.output.suffix in (".pt2", ".onnx"):
-        raise ExtractionError("retarget writes a checkpoint. Name it like placed.safetensors.")
+    _check_is_a_checkpoint(job)
     target: Any = {"runtime": job.runtime(), "processor": job.options.processor}
     model: Any = retarget(*job.twins(), job.batches, progress=os.isatty(2), **target)
     write_checkpoint(model, outputs.in_its_folder(job.options.output))

@@ -63,6 +63,8 @@ class Job:
             )
         if self.options.quantize == "int4":
             return compress(self.model, self.example, self.options.group_size)
+        if self.options.quantize == "int8" and getattr(self.options, "runtime", None):
+            return self.quantized_for_its_runtime()
         if self.options.has_data:
             self.check_data()
         else:
@@ -72,6 +74,15 @@ class Job:
             wide = quantize_for_runtimes(self.model, data, self.options.quantize)
             return calibrate(self.model, wide, data, steps=["ranges"], progress=False)
         return quantize(self.model, data, self.options.quantize)
+
+    def quantized_for_its_runtime(self, weight_bits: int = 8) -> Any:
+        from ..optimize.quantize import quantize as ours
+
+        target: Any = {"runtime": self.runtime(), "processor": self.options.processor}
+        self.check_data()
+        return ours(
+            self.model, self.batches, weight_bits=weight_bits, progress=os.isatty(2), **target
+        )
 
     def check_data(self) -> None:
         """Meet a corrupt file or a wrong shape now, and not in the middle of the work."""
@@ -134,7 +145,8 @@ class Job:
     @cached_property
     def _keeps_its_batch(self) -> bool:
         """Whether a graph is to be made that will hold only for the batch it was recorded on."""
-        if self.options.command not in ("retarget", "ship"):
+        is_ours = self.options.quantize == "int8" and getattr(self.options, "runtime", None)
+        if self.options.command not in ("quantize", "retarget", "ship") and not is_ours:
             return False
         cut = select(self.recorded, [""], [""]).cuts()[0]
         if not tests_batch(cut.guards) and not any(0 in fixed for fixed in cut.sizes.values()):

@@ -19,10 +19,11 @@ from ..errors import ExtractionError
 from ..extract.extraction import program_without_branches
 from ..optimize.calibrate import calibrated
 from ..optimize.journal import Journal
+from ..optimize.quantize import Quantization
 from ..optimize.recover import Recovery
 from ..optimize.retarget import report_of, retargeted
 from ..optimize.targets import chosen_target
-from ..report import Report
+from ..report import Report, Row
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from . import outputs
@@ -87,7 +88,9 @@ def _tuned(workspace: Workspace, job: Job, runtime: Runtime) -> tuple[Any, dict[
     make_target = chosen_target(options.agreement, options.output_sqnr, None, None)
     validation = options.validation_data and job.batches_of(options.validation_data)
     with workspace.loaded(job.batches, validation, None, [Side.JUDGE, Side.CHOOSE]):
-        if options.quantize:
+        if options.quantize == "int8":
+            workspace.adopt(job.model)
+        elif options.quantize:
             fit = workspace.samples.on(Side.FIT)
             workspace.adopt(quantize_for_runtimes(job.model, fit, options.quantize, _loaded))
         facts = {"runtime": runtime.name, "processor": options.processor}
@@ -95,9 +98,15 @@ def _tuned(workspace: Workspace, job: Job, runtime: Runtime) -> tuple[Any, dict[
         journal = Journal(options.resume, workspace, targets=aims, **facts)
         _say(f"Placing the quantizers for {runtime.name}")
         start, fusion = workspace.start, runtime.fusion_on(options.processor)
-        if options.quantize:
+        if options.quantize == "w4a8":
             start, _ = calibrated(workspace, start, ["ranges"], None, journal, progress)
-        placed, rows = retargeted(workspace, start, runtime.name, fusion, progress)
+        if options.quantize == "int8":
+            placed, rows = (
+                Quantization(workspace, runtime.name, fusion, 8).run(progress),
+                list[Row](),
+            )
+        else:
+            placed, rows = retargeted(workspace, start, runtime.name, fusion, progress)
         report = report_of(workspace, rows, *map(workspace.replaying, (start, placed)), **facts)
         _say("Recovering the accuracy")
         recovery = Recovery(workspace, placed, make_target(workspace), runtime.name, progress)

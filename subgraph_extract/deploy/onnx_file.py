@@ -171,9 +171,9 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
 def _passes_for(runtime: Runtime | None, processor: str) -> list[Pass]:
     targets = [runtime] if runtime else list(map(runtimes.named, _DEFAULT_RUNTIMES))
     first = (bug for x in targets for bug in x.saturations(processor))
-    listed = (*first, *(edit for x in targets for edit in x.passes))
-    edits = (x.workaround if isinstance(x, KnownBug) else x for x in listed)
-    return list(dict.fromkeys([*edits, *(runtime.own_passes if runtime else ())]))
+    own = runtime.own_passes if runtime else ()
+    listed = (*first, *own, *(edit for x in targets for edit in x.passes))
+    return list(dict.fromkeys(x.workaround if isinstance(x, KnownBug) else x for x in listed))
 
 
 def _port_types(subject: Subject, converter: Converter) -> tuple[list[Any], Any]:

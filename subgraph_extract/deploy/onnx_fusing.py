@@ -58,7 +58,7 @@ def give_biases(graph: ir.Graph) -> bool:
     Without one, OpenVINO cannot load a matrix product whose rows are then regrouped, and scales a
     convolution wrongly if a quantizer and another node read it. A bias of zeros it would drop.
     """
-    layers = _integer_products(graph) + _integer_convolutions(graph)
+    layers = integer_products(graph) + _integer_convolutions(graph)
     layers = [x for x in layers if all(map(is_zero, x.inputs[2:]))]
     for layer in layers:
         y: Any = layer.outputs[0]
@@ -70,12 +70,19 @@ def give_biases(graph: ir.Graph) -> bool:
 
 def add_biases_apart(graph: ir.Graph) -> bool:
     """onnxruntime's integer matrix product takes no float bias if it gives floats."""
-    layers = [x for x in _integer_products(graph) if x.inputs[2:]]
+    layers = [x for x in integer_products(graph) if x.inputs[2:]]
     layers = [x for x in layers if way_to_quantizer(x, SEEN_THROUGH)[1] is None]
+    layers = [x for x in layers if op_of(x.inputs[2]) != "DequantizeLinear"]
     for layer in layers:
-        insert_on_output(graph, layer, "Add", layer.inputs[2])
-        layer.resize_inputs(2)
+        part_bias(graph, layer)
     return bool(layers)
+
+
+def part_bias(graph: ir.Graph, layer: ir.Node) -> None:
+    """Of a matrix product. It becomes an `Add` of its own, unless it is zero."""
+    if not all(map(is_zero, layer.inputs[2:])):
+        insert_on_output(graph, layer, "Add", layer.inputs[2])
+    layer.resize_inputs(2)
 
 
 def part_convolution_biases(graph: ir.Graph) -> bool:
@@ -104,7 +111,7 @@ def _integer_convolutions(graph: ir.Graph) -> list[ir.Node]:
     return [x for x in graph if x.op_type in ("Conv", "ConvTranspose") and _has_integers(x)]
 
 
-def _integer_products(graph: ir.Graph) -> list[ir.Node]:
+def integer_products(graph: ir.Graph) -> list[ir.Node]:
     layers = (x for x in graph if x.op_type == "Gemm" and _has_integers(x))
     return [layer for layer in layers if dequantizer_of(layer.inputs[0], SEEN_THROUGH)]
 

@@ -104,6 +104,29 @@ def sum_before_layer_norms(graph: ir.Graph) -> bool:
     return bool(adds)
 
 
+def drop_nan_guards(graph: ir.Graph) -> bool:
+    """Torch's exporter clears the NaN of attention's empty rows. A finite mask makes none."""
+    before = len(graph)
+    for test in [x for x in graph if x.op_type == "IsNaN" and op_of(x.inputs[0]) == "Softmax"]:
+        weights: Any = test.inputs[0]
+        guard, masked = only_user(test), weights.producer().inputs[0]
+        if guard is None or guard.op_type != "Where" or weights not in guard.inputs[2:]:
+            continue
+        if op_of(masked) == "Add" and _is_a_finite_mask(*masked.producer().inputs):
+            guard.outputs[0].replace_all_uses_with(weights, replace_graph_outputs=True)
+            graph.remove([guard, test], safe=True)
+    return len(graph) < before
+
+
+def _is_a_finite_mask(scores: Any, mask: Any) -> bool:
+    """In float16, its sum with a score could still overflow."""
+    if op_of(scores) != "MatMul" or op_of(mask) != "Where" or mask.dtype != ir.DataType.FLOAT:
+        return False
+    return all(
+        is_constant(x) and np.isfinite(array_of(x)).all() for x in mask.producer().inputs[1:]
+    )
+
+
 def _is_half(value: Any) -> bool:
     return is_constant(value) and array_of(value).shape == () and array_of(value) == 0.5
 

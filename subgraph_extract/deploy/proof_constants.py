@@ -18,7 +18,8 @@ from ..ir.node import Depends, Node
 from ..ir.quantizer_call import QuantizerCall
 from ..ir.rounding import steps_of
 from .onnx_graph import add_initializer, is_constant, only_user, op_of
-from .proof_file import File, Seen, parameters_of, tensor_of
+from .onnx_kernels import GATE_SLOPE
+from .proof_file import File, Seen, is_tiled, parameters_of, tensor_of
 
 _CLAMPS = {"relu", "relu6", "hardtanh", "clamp", "clamp_min", "clamp_max", "maximum", "minimum"}
 
@@ -33,10 +34,12 @@ class Stage(NamedTuple):
 
 def biases_of(layer: ir.Node, file: File) -> dict[ir.Value, list[ir.Value]]:
     """The layer's output, and that after an `Add` of a constant: each with what was added."""
-    found: dict[ir.Value, list[Any]] = {layer.outputs[0]: list(filter(None, layer.inputs[2:]))}
-    if (user := only_user(layer)) and user.op_type == "Add":
+    own: list[Any] = list(filter(None, layer.inputs[2:]))
+    last = (file.token_quantizer(layer) and only_user(layer)) or layer  # The tokens' scales.
+    found = {last.outputs[0]: own}
+    if (user := only_user(last)) and user.op_type == "Add":
         added = [x for x in user.inputs if x in file.constants]
-        found |= {user.outputs[0]: found[layer.outputs[0]] + added} if added else {}
+        found |= {user.outputs[0]: own + added} if added else {}
     return found
 
 
@@ -45,12 +48,15 @@ def check_layer(match: Match, layer: ir.Node, file: File, seen: Seen) -> Stage:
     weight = seen[layer.inputs[1]].float()  # type: ignore[index]
     if match.node.kind == "linear" and not layer.attributes.get_int("transB", 0):
         weight = weight.mT
+    if taps := is_tiled(layer, match) * match.op.taps:
+        weight = weight.reshape(taps, match.op.channels, -1).permute(2, 1, 0)
     weight, best = weight.reshape(match.op.weight_shape), None
     for node, allowed in _foldings(match):
         wrong_weights = allowed.wrong_weights(weight)
         for value, added in reversed(biases_of(layer, file).items()):
             bias = sum((seen[x].float().flatten() for x in added), torch.zeros(()))
-            wrong = wrong_weights, allowed.wrong_biases(bias, bias_step(added))
+            copies = bias.chunk(taps) if taps and added else [bias]
+            wrong = wrong_weights, sum(allowed.wrong_biases(x, bias_step(added)) for x in copies)
             if best is None or wrong < best[0]:
                 best = wrong, node, value
         if best and not any(best[0]):
@@ -120,6 +126,8 @@ def check_quantizer(grid: Grid, site: QuantizerCall, quantizer: ir.Node) -> str:
     scale, zero = parameters_of(quantizer)
     for node in (quantizer, *quantizer.successors()):
         its_scale, its_zero = parameters_of(node)
+        if node is quantizer and _is_an_add_for_a_gate(site, quantizer):
+            its_scale = its_scale / GATE_SLOPE
         fits = its_scale.numel() in (1, len(expected))
         if not fits or not torch.allclose(its_scale.flatten(), expected, max(grid.eps, 1e-5), 0):
             return f"its scale is {_some(its_scale)}, and the source's {_some(expected)}"
@@ -131,6 +139,14 @@ def check_quantizer(grid: Grid, site: QuantizerCall, quantizer: ir.Node) -> str:
         ends = [" to ".join(_some(end * expected) for end in x) for x in (found, wanted)]
         return f"its zero point or clipping gives a range of {ends[0]}; the source's is {ends[1]}"
     return ""
+
+
+def _is_an_add_for_a_gate(site: QuantizerCall, quantizer: ir.Node) -> bool:
+    """See `add_for_hardsigmoids`. What is added is checked by running it."""
+    source: Any = site.source
+    while ops.is_identity(source):
+        source = source.args[0]
+    return source.kind == "hardsigmoid" and op_of(quantizer.inputs[0]) == "Add"
 
 
 def _file_range(quantizer: ir.Node, scale: Tensor, zero: Tensor) -> Tensor:

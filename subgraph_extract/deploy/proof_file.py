@@ -21,7 +21,17 @@ from ..ir.layers import Match
 from ..support.inputs import Inputs
 from .onnx_file import INPUTS, save
 from .onnx_fusing import REPEATED
-from .onnx_graph import LAYER_OPS, array_of, constants_in, is_constant
+from .onnx_graph import (
+    LAYER_OPS,
+    SEEN_THROUGH,
+    array_of,
+    constants_in,
+    dequantizer_of,
+    grid_of,
+    is_constant,
+    only_user,
+    op_of,
+)
 from .qdq import LAYER
 from .runtimes.onnxruntime import Unoptimized
 from .session import Session
@@ -79,6 +89,14 @@ class File:
             if node and _could_be(node, match):
                 found[name] = node
         return found
+
+    def token_quantizer(self, layer: ir.Node) -> ir.Node | None:
+        """Of a layer's input, if each token was divided by a scale that its output gets back."""
+        entering: Any = dequantizer_of(layer.inputs[0], SEEN_THROUGH)
+        quantizer, user = entering and entering.inputs[0].producer(), only_user(layer)
+        is_undone = user and user.op_type == "Mul" and self.constants.isdisjoint(user.inputs)
+        is_divided = quantizer and op_of(quantizer.inputs[0]) == "Div" and grid_of(entering)[0] == 1
+        return quantizer if is_divided and is_undone else None
 
     def probed(self, values: Iterable[ir.Value], load: Load) -> Callable[[list[Tensor]], Seen]:
         """A way to run a copy that also gives these values. Its inputs are seen too."""
@@ -153,4 +171,11 @@ def _could_be(node: ir.Node, match: Match) -> bool:
     shape: Any = node.inputs[1].shape  # type: ignore[union-attr]
     is_known = shape is not None and shape.is_static()
     same_size = not is_known or math.prod(shape) == math.prod(match.op.weight_shape)
-    return _KINDS[node.op_type] == match.node.kind.rstrip("123d") and same_size
+    is_same_kind = _KINDS[node.op_type] == match.node.kind.rstrip("123d")
+    return same_size and (is_same_kind or is_tiled(node, match))
+
+
+def is_tiled(node: ir.Node, match: Match) -> bool:
+    """Whether `tile_transposed` made it of that layer."""
+    is_named = node.metadata_props.get(LAYER) == match.name
+    return is_named and node.op_type == "Conv" and match.op.tiles

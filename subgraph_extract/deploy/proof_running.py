@@ -90,7 +90,8 @@ class Running:
         quantized = {name for name, x in self.source.program.matches.items() if x.layer.input_grid}
         skipped = {self.source.program.matches[name].input for name in quantized}
         places = {k: x for k, x in self.written.entries().items() if k not in skipped}
-        nodes = (*filter(None, stretches.quantizers.values()), *file.selections)
+        quantizers = (*stretches.quantizers.values(), *stretches.per_token.values())
+        nodes = (*filter(None, quantizers), *file.selections)
         stretches.bias_steps = {x: _bias_step(self.source.program.matches[x]) for x in quantized}
         with ignoring(ExtractionError):  # It may not load the copy.
             load = functools.partial(self.runtime.session, full_precision=full_precision)

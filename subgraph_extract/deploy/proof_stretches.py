@@ -13,10 +13,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
+import torch
 from torch import Tensor
 
 from ..analysis.parts import split_parts
 from ..ir import ops, quantizer_kinds
+from ..ir.fake_quant import TOKEN_PEAK, token_scales
 from ..ir.grid import Grid
 from ..ir.interpreter import Values
 from ..ir.layers import Match
@@ -63,6 +65,8 @@ class Stretches:
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file = source, file
         self.quantizers: dict[Node, ir.Node | None] = {}
+        self.per_token: dict[Node, ir.Node] = {}
+        """For each dynamic quantizer of the source, the one that gives its integers."""
         tape = source.program.tape
         self._selections = [
             x for x in tape.nodes if x.kind in _SELECTIONS and x.depends is Depends.DATA
@@ -92,7 +96,7 @@ class Stretches:
         self._known: set[Node] = set()
         self._unused, self._nudge = list(self.file.selections), nudge
         watched = (*self._places, *self.source.sites, *self._selections, *self._thresholds)
-        nodes: dict[Node, Any] = {x: {} for x in watched}
+        nodes: dict[Node, Any] = {x: {} for x in (*watched, *self.per_token)}
         return self.source.replay.overridden(nodes, on_call=self._on_call)(self._inputs)
 
     def _compare_integers(self, name: str, node: Node, ours: Tensor, expected: Tensor) -> None:
@@ -111,6 +115,8 @@ class Stretches:
             ours = self._quantizer(node, values)
             if ours is None:
                 return call({})
+        elif node in self.per_token:
+            ours = self._token_quantizer(node, values[node.args[0].index])
         elif node in self._places:
             result = call({})
             ours = self._seen[self._places[node]]
@@ -153,6 +159,16 @@ class Stretches:
         ours, steps, ok = judged(quantizer)
         self._note(match.name, "quantizer", steps, ok, stretch)
         return ours.to(node.dtype or x.dtype)
+
+    def _token_quantizer(self, node: Node, x: Tensor) -> Tensor:
+        """The scales are the source's. The file's own show in the output of the layer after it."""
+        rows, stretch = x.reshape(-1, x.shape[-1]).float(), self._stretch(node.args[0])
+        scales = token_scales(rows)
+        grid = Grid(scales[:, 0], torch.zeros_like(scales[:, 0]), -TOKEN_PEAK, TOKEN_PEAK, 0)
+        ours = dequantized(self.per_token[node], self._seen).reshape(rows.shape).to(rows) * scales
+        steps, ok = self._steps(grid, ours, grid.snap(rows), rows, stretch)
+        self._note(node.kwargs["name"], "quantizer", steps, ok, stretch)
+        return ours.reshape(x.shape).to(x.dtype)
 
     def _pick(self, node: Node, size: int, agrees: Callable[[ir.Node], bool]) -> ir.Node | None:
         """The next that agrees, or one that an exporter merged it with, or else just the next."""

@@ -12,7 +12,7 @@ from ..ir.node import Depends, Node
 from ..support.memory import ignoring
 from . import proof_constants
 from .onnx_graph import is_constant
-from .proof_file import File, Seen, as_written, parameters_of, tensor_of
+from .proof_file import File, Seen, as_written, is_tiled, parameters_of, tensor_of
 from .proof_source import Source
 from .proof_stretches import Finding, Stretches
 
@@ -27,6 +27,10 @@ class Written:
     def __init__(self, source: Source, file: File) -> None:
         self.source, self.file, self.stretches = source, file, Stretches(source, file)
         self.layers = file.locate(source.program.matches)
+        for name, layer in self.layers.items():
+            entering, quantizer = source.program.matches[name].input, file.token_quantizer(layer)
+            if quantizer and entering.kind == "token_quantize":
+                self.stretches.per_token[entering] = quantizer
         self.faults: dict[str, tuple[str, str]] = {}
         self.findings: list[Finding] = []
         self.outputs: list[Tensor] = []
@@ -66,7 +70,8 @@ class Written:
             is_padded = match.node.args[0].kind == "pad"  # An exporter may join that to the layer.
             if not (is_padded or is_transposed or match.input.op is None):
                 found[match.input] = value
-        return {node: value for node, value in found.items() if node not in self.source.sites}
+        quantized = self.source.sites.keys() | self.stretches.per_token.keys()
+        return {node: value for node, value in found.items() if node not in quantized}
 
     def _wanted(self) -> Iterator[Any]:
         yield from self.entries().values()
@@ -81,7 +86,8 @@ class Written:
         for name, match in self.source.program.matches.items():
             if name in self.layers:
                 stage = proof_constants.check_layer(match, self.layers[name], self.file, seen)
-                places[stage.node] = stage.value
+                if not is_tiled(self.layers[name], match):  # Its quantizer shows what that gives.
+                    places[stage.node] = stage.value
                 if stage.fault:
                     self.faults[name] = "layer", f"the file holds other weights: {stage.fault}"
                 step = proof_constants.bias_step(list(filter(None, self.layers[name].inputs[2:])))
@@ -103,7 +109,8 @@ class Written:
                 if not (is_shared and "clipping" in fault):
                     self.faults[match.name] = "quantizer", f"the file has another grid: {fault}"
         scales = [parameters_of(x)[0] for x in found.values() if x is not None]
-        for extra in (x for x in self.file.quantizers if x not in found.values()):
+        mapped = {*found.values(), *self.stretches.per_token.values()}
+        for extra in (x for x in self.file.quantizers if x not in mapped):
             is_known = any(torch.equal(parameters_of(extra)[0], scale) for scale in scales)
             if not is_known:
                 self.faults[str(extra.name)] = (

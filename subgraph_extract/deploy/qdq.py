@@ -18,7 +18,9 @@ from ..extract.block import Block, Snap, folded
 from ..extract.region import Region
 from ..extract.whole import computed_constants, program_of_region, with_every_block
 from ..ir.cut import Cut
+from ..ir.fake_quant import token_scales
 from ..ir.find_quantizer import constant_grid, site_at
+from ..ir.fusion import INT8
 from ..ir.grid import Grid, is_same, is_signed_symmetric, on_device
 from ..ir.interpreter import evaluate
 from ..ir.node import Depends, Node
@@ -56,7 +58,7 @@ class Converter:
     layers: list[str] = field(default_factory=list)
     """The name of each converted layer, by the number in its module's name."""
 
-    def block(self, block: Block) -> nn.Module:
+    def block(self, block: Block) -> _Layer:
         """It shares the block's tensors, unless their type has to change."""
         block = copy.deepcopy(block).cpu() if not block.weight.is_cpu else block
         stored = (
@@ -83,9 +85,14 @@ class Converter:
         grids = {
             node: grid for node, site in sites.items() if site.source and (grid := site.grid())
         }
+        tokens: dict[Node, tuple[Node, Node]] = {}
         for node in cut.nodes:
             place = f"node_{node.index}"
-            if isinstance(node.op, Block):
+            if node.kind == "token_quantize" and node in sites:
+                tokens[node] = self._tokens(rewriter, node, place)
+            elif isinstance(node.op, Block) and node.args[0] in tokens and not node.op.op.kernel:
+                rewriter.replace(node, self.block(node.op), *tokens[node.args[0]], place=place)
+            elif isinstance(node.op, Block):
                 rewriter.replace(node, self.block(node.op), rewriter[node.args[0]], place=place)
             elif node in grids and (source := sites[node].source):
                 if source in grids and is_same(grids[source], grids[node]):
@@ -118,6 +125,17 @@ class Converter:
         for node in result.inputs:
             node.dtype = self.narrowed(node.dtype)
         return Region(result).cpu()
+
+    def _tokens(self, rewriter: Rewriter, node: Node, place: str) -> tuple[Node, Node]:
+        """A dynamic quantizer's integers and scales. A linear layer multiplies by them in turn."""
+        x, grid = rewriter[node.args[0]], INT8.blank_grid(None)
+        scales = rewriter.replace(node, token_scales, x)
+        module = self.activation(grid, len(node.shape or ()))
+        integers = rewriter.replace(
+            node, module, rewriter.replace(node, torch.div, x, scales), place=place
+        )
+        rewriter.replace(node, torch.mul, integers, scales)
+        return integers, scales
 
     def narrowed(self, value: Any) -> Any:
         """A tensor or a type as the file has it."""
@@ -221,9 +239,14 @@ class _Layer(nn.Module):
         is_gemm = block.layer.kind == "linear" and weight is not None
         self.add_module(self.scope, _Call(_gemm if is_gemm else block.op))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, scales: Tensor | None = None) -> Tensor:
         weight = self.weight() if isinstance(self.weight, _Weight) else self.weight
-        return self.steps(getattr(self, self.scope)(self.pad(x), weight, self.bias))
+        call = getattr(self, self.scope)
+        if scales is None:
+            return self.steps(call(self.pad(x), weight, self.bias))
+        rows = call(x.reshape(-1, x.shape[-1]), weight, None) * scales.reshape(-1, 1)
+        rows = rows if self.bias is None else rows + self.bias
+        return self.steps(rows.view(*x.shape[:-1], len(weight)))
 
 
 class _Call(nn.Module):

@@ -31,7 +31,7 @@ class Runtime:
     passes: tuple[Pass | KnownBug, ...] = ()
     """The exact rewrites and the workarounds that its files get, in order."""
     own_passes: tuple[Pass, ...] = ()
-    """Further ones, which a file only gets if it is for this runtime alone."""
+    """Those that a file gets before them, if it is for this runtime alone."""
     other_bugs: tuple[KnownBug, ...] = ()
     """Those that only files of other exporters meet, or files with settings of the user's."""
     without_vnni: tuple[KnownBug, ...] = ()

@@ -10,7 +10,7 @@ from ..extract.block import Block, folded_gain, unfolded_grid
 from ..ir.grid import Grid, dequantized, per_scale, scaled
 from ..ir.rounding import steps_of
 
-_ACCUMULATOR = 2**30
+ACCUMULATOR = 2**30
 """Half of what int32 holds. The other half is for the sum of products."""
 _TYPES = [
     (4, torch.int8, torch.uint8),
@@ -78,7 +78,7 @@ def _with_room_for_bias(grid: Grid, block: Block) -> Grid:
     inputs = block.layer.input_grid
     if block.bias is None or inputs is None or grid.group_size is not None:
         return grid
-    needed = block.op.spread(block.bias.data.abs().float() / inputs.scale.min() / _ACCUMULATOR)
+    needed = block.op.spread(block.bias.data.abs().float() / inputs.scale.min() / ACCUMULATOR)
     least = per_scale(grid, needed.expand(block.weight.shape), torch.amax).clamp(min=1e-20)
     if (grid.scale >= least).all():
         return grid

@@ -56,7 +56,7 @@ def replace(
 def _turn_off(editor: ModelEditor, tape: Tape, site: QuantizerCall) -> bool:
     """By a switch that the toolkit saves with the model."""
     model, module = unwrap(editor.model), editor.modules.get(tape.calls[site.node.call].path)
-    if isinstance(model, GraphModel) and site.node.kind == "placed_quantize":
+    if isinstance(model, GraphModel) and site.node.kind in ("placed_quantize", "token_quantize"):
         editor.undo.append(model.set_argument(site.node, "name", None))
         return True
     for kind, name in (("BaseQuantizer", "enabled"), ("FakeQuantizeBase", "fake_quant_enabled")):

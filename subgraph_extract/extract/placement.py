@@ -97,6 +97,8 @@ class Entry(NamedTuple):
     """For a weight, other values to quantize than those that it has."""
     is_trainable: bool | None = None
     """Whether its scale is a parameter. By default, if that of the old one was."""
+    is_dynamic: bool = False
+    """Whether it needs no grid, as each token gets a scale of its own."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,14 +110,18 @@ class Edit:
     """Other integers, scales and biases, by the name of a layer's call."""
     constants: Mapping[tuple[str, str], Tensor] = field(default_factory=dict)
     """Other tensors for some calls, by the node's name and the keyword."""
-    decomposed_silus: Collection[str] = ()
-    """Those to write out as a sigmoid and a product, so that a quantizer fits between."""
+    decomposed: Collection[str] = ()
+    """SiLUs and hardswishes to write out as a gate and a product, so that a quantizer fits."""
+    folded: Collection[str] = ()
+    """Batch norms and other steps that go, as the layer before them now has their effect."""
+    gains: Mapping[str, Tensor] = field(default_factory=dict)
+    """By the name of a call, what each channel of its input is first multiplied by."""
 
     @property
     def needs_a_graph(self) -> bool:
         """Whether it is more than any toolkit's model can store."""
         moves = any(entry.edges or entry.value is not None for entry in self.quantizers)
-        return bool(moves or self.constants or self.decomposed_silus)
+        return bool(moves or self.constants or self.decomposed or self.folded or self.gains)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ExtractionError
-from ..ir import fake_quant, ops
+from ..ir import chain, fake_quant, ops
 from ..ir.find_quantizer import unrounded
 from ..ir.grid import Grid, fits
 from ..ir.interpreter import evaluate
@@ -62,10 +62,12 @@ class _Placer:
         for node in self.tape.nodes:
             if node in self.sites:
                 new[node] = self._in_place_of(node, *self.sites[node])
-            elif node.name in self.edit.decomposed_silus:
-                x = new[node.args[0]]
-                gate = new.add_call(node, node, f"{node.name}/sigmoid/0", torch.sigmoid, x)
+            elif node.name in self.edit.decomposed:
+                x, op = new[node.args[0]], ops.GATES[node.kind]
+                gate = new.add_call(node, node, f"{node.name}/{op.__name__}/0", op, x)
                 new[node] = new.add_call(node, node, node.name, torch.mul, x, gate)
+            elif node.name in self.edit.folded:
+                new[node] = new.mapped(chain.activation_of(node))
             elif not node.depends and node.op is not None and ops.is_foreign(node):
                 new.freeze(node, evaluate(node))  # The result has to run without the toolkit.
             else:
@@ -111,11 +113,23 @@ class _Placer:
 
     def _copy(self, node: Node) -> None:
         swaps = {x: self._entering(node, x, e) for x, e in self.before.get(node, {}).items()}
+        if node.name in self.edit.gains:
+            swaps[node.args[0]] = self._amplified(node, self.edit.gains[node.name])
         kwargs = self.new.mapped(node.kwargs, swaps)
         for key in [key for key in kwargs if (node.name, key) in self.constants]:
             path = f"_rescaled.{node.name.replace('.', ':')}.{key}"
             kwargs[key] = self.new.add_constant(node, path, self.constants[node.name, key], True)
         self.new.copy(node, swaps, kwargs=kwargs)
+
+    def _amplified(self, reader: Node, gains: Tensor) -> Node:
+        """Readers with the same gains share the product."""
+        if (key := (gains, x := self.new[reader.args[0]])) not in self._made:
+            path = f"_rescaled.{reader.name.replace('.', ':')}.input"
+            held = self.new.add_constant(reader, path, gains.to(x.device, x.dtype))
+            self._made[key] = self.new.add_call(
+                reader, x, f"{reader.name}/mul/0", torch.mul, x, held
+            )
+        return self._made[key]
 
     def _in_place_of(self, site: Node, source: Node, entry: Entry | None) -> Node:
         x = self.new[source]
@@ -134,13 +148,18 @@ class _Placer:
     def _stored(self, reader: Node, entry: Entry, used: Node) -> Node:
         """A weight's own tensor. All the calls of one layer share it."""
         assert entry.value is not None
-        value = entry.value.detach().to(used.device, used.dtype).contiguous()
+        # With the strides that a checkpoint gives it, as those choose among torch's kernels.
+        value = entry.value.detach().to(used.device, used.dtype).flatten().view(entry.value.shape)
         stored = self._made.setdefault((entry.name, "value"), [])
         if not any(torch.equal(node.value, value) for node in stored):
             stored.append(self.new.add_constant(reader, _path(entry, "value"), value, True))
         return next(node for node in stored if torch.equal(node.value, value))
 
     def _quantized(self, at: Node, x: Node, entry: Entry) -> Node:
+        if entry.is_dynamic:
+            return self.new.add_call(
+                at, x, entry.name, fake_quant.token_quantize, x, name=entry.name
+            )
         if (grid := entry.grid) is None:
             return x
         if not fits(grid, x.shape or ()):

@@ -10,7 +10,7 @@ from .interpreter import evaluate
 from .linear_op import LinearOp
 from .node import Depends, Node, Tape
 
-_ARITHMETIC = ("add", "sub", "mul", "div")
+ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def activation_of(step: Node) -> Node | None:
@@ -31,7 +31,7 @@ def is_step(node: Node, layer: Node) -> bool:
         return False
     if is_batch_norm(node) or ops.is_identity(node):
         return node.args[0] is source
-    if node.kind not in _ARITHMETIC or len(node.args) != 2 or node.kwargs:
+    if node.kind not in ARITHMETIC or len(node.args) != 2 or node.kwargs:
         return False
     if node.args[0] is not source and node.kind not in ("add", "mul"):
         return False
@@ -53,8 +53,11 @@ def operand(step: Node) -> Any:
     return second if first is activation_of(step) else first
 
 
-def follow(tape: Tape, layer: Node) -> list[Node]:
-    """The steps from a layer to its batch norm. With none, those in the layer's own module."""
+def follow(tape: Tape, layer: Node, after: Node | None = None) -> list[Node]:
+    """The steps from a layer to its batch norm. With none, those in the layer's own module.
+
+    With `after`, those that it would have if all up to there were folded into it.
+    """
     best: list[Node] = []
     pending: list[list[Node]] = [[]]
     while pending:
@@ -62,9 +65,9 @@ def follow(tape: Tape, layer: Node) -> list[Node]:
         if chain and is_batch_norm(chain[-1]):
             return chain
         own = layer.call and all(step.call == layer.call for step in chain)
-        if chain and chain[-1].kind in _ARITHMETIC and norm_start(best) is None:
+        if chain and chain[-1].kind in ARITHMETIC and norm_start(best) is None:
             best = chain if own or norm_start(chain) is not None else best
-        readers = tape.readers(chain[-1] if chain else layer)
+        readers = tape.readers(chain[-1] if chain else after or layer)
         pending += [[*chain, node] for node in reversed(readers) if is_step(node, layer)]
     return best
 
@@ -84,7 +87,7 @@ def coefficients(steps: list[Node], op: LinearOp) -> ChannelAffine:
     """What arithmetic steps amount to, on the CPU."""
     total = ones, zeros = ChannelAffine.identity(op.channels, "cpu")
     for step in steps:
-        if step.kind in _ARITHMETIC:
+        if step.kind in ARITHMETIC:
             value = torch.as_tensor(
                 evaluate(operand(step)), dtype=ones.dtype, device="cpu"
             ).flatten()

@@ -9,6 +9,9 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .rounding import nearest, snapped, steps_of
 
+TOKEN_PEAK = 127
+"""The integer that a token's largest magnitude gets from `token_quantize`."""
+
 
 def along(values: Tensor | float, axis: int | None, like: Tensor) -> Tensor:
     """Shape one value per channel, or one in all, to broadcast against `like`."""
@@ -196,6 +199,22 @@ def placed_quantize(
         return input.clone()
     scale, zero = (spread_over(t, axis, group_size, input) for t in (scale, zero_point))
     return snapped(input, scale, limits[0] - zero, limits[1] - zero).to(input.dtype)
+
+
+def token_quantize(input: Tensor, *, name: str | None) -> Tensor:
+    """Our own dynamic one. Each token has its own scale, so no other sample has a say in it."""
+    if has_torch_function_unary(input):
+        return handle_torch_function(token_quantize, (input,), input, name=name)
+    if name is None:
+        return input.clone()
+    scale = token_scales(input.detach())
+    values = steps_of(input.detach(), scale, -TOKEN_PEAK, TOKEN_PEAK).mul_(scale).to(input.dtype)
+    return values + (input - input.detach()) if input.requires_grad else values
+
+
+def token_scales(x: Tensor) -> Tensor:
+    peaks = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
+    return (peaks.float() / TOKEN_PEAK).clamp(min=1e-30)
 
 
 def spread_over(values: Tensor, axis: int | None, group_size: int | None, like: Tensor) -> Tensor:

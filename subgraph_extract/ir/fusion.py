@@ -15,9 +15,11 @@ from torch import Tensor
 from . import ops
 from .grid import Grid, is_signed_symmetric, per_scale
 from .layers import Match
+from .linear_op import LinearOp
 from .node import Depends, Node, Tape, aliased_storages
 from .program import Program
 from .quantizer_call import is_movement
+from .quantizers import QuantizerMatch
 
 ACTIVATION_PRODUCTS = frozenset({"matmul", "bmm", "scaled_dot_product_attention"})
 _POOLS = {f"{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3)}
@@ -49,12 +51,16 @@ class QuantizerSpec:
         scale = torch.ones(shape, device=device)
         return Grid(scale, torch.zeros_like(scale).int(), self.qmin, self.qmax, None)
 
-    def weight_grid(self, weight: Tensor, axis: int | None) -> Grid:
-        """The symmetric one that just holds a weight."""
+    def weight_grid(self, weight: Tensor, axis: int | None, group_size: int | None = None) -> Grid:
+        """The one that just holds a weight."""
         shape = () if axis is None else (weight.shape[axis],)
-        blank = dataclasses.replace(self.blank_grid(weight.device, shape), axis=axis)
-        peaks = per_scale(blank, weight.float().abs(), torch.amax)
-        return dataclasses.replace(blank, scale=(peaks / self.qmax).clamp(min=1e-20))
+        blank = self.blank_grid(weight.device, shape)
+        blank = dataclasses.replace(blank, axis=axis, group_size=group_size)
+        below, above = (per_scale(blank, x.float(), torch.amax).relu() for x in (-weight, weight))
+        span = below.maximum(above) / self.qmax
+        scale = (span if self.symmetric else (below + above) / (self.qmax - self.qmin)).clamp(1e-20)
+        zero = 0 * scale if self.symmetric else self.qmin + (below / scale).round()
+        return dataclasses.replace(blank, scale=scale, zero_point=zero.int())
 
 
 UINT8, INT8 = QuantizerSpec(0, 255), QuantizerSpec(-128, 127, symmetric=True)
@@ -72,6 +78,10 @@ class Fusion:
     weights: QuantizerSpec = INT8_WEIGHTS
     fast_weights: QuantizerSpec = INT8_WEIGHTS
     """Those that its fastest kernels take without saturating, where the file is served."""
+    grouped_weights: QuantizerSpec = QuantizerSpec(0, 15)
+    """Those of 4 bits, by which a linear layer's kernel multiplies a float input."""
+    group_sizes: tuple[int, ...] = (64, 32)
+    """The first that divides a layer's inputs is taken."""
     layers: frozenset[str] = frozenset(ops.LAYERS)
     """Those that run in integers, if their input is quantized."""
     gives_integers: frozenset[str] = frozenset()
@@ -83,11 +93,21 @@ class Fusion:
     shortcuts: bool = False
     """Whether what is added to a layer's output should be quantized."""
 
+    def kernel_for(self, op: LinearOp) -> str:
+        """The kind of integer kernel that runs a layer, if there is one."""
+        if op.kind in self.layers:
+            return op.kind
+        return "conv2d" if op.tiles and "conv2d" in self.layers else ""
+
+    def fastest_weights(self, op: LinearOp) -> QuantizerSpec:
+        """A depthwise kernel adds no pairs of products, so it never saturates."""
+        return self.weights if op.is_depthwise else self.fast_weights
+
     def takes(self, layer: Match) -> bool:
         """Whether a kernel can multiply by its weight's integers."""
         grid = layer.layer.grid
         fits = grid is not None and grid.bits <= self.weights.bits and grid.group_size is None
-        return fits and layer.node.kind in self.layers
+        return fits and bool(self.kernel_for(layer.op))
 
     def is_fed_integers(self, tape: Tape, node: Node) -> bool:
         """Whether a quantizer before a call serves integer work."""
@@ -153,8 +173,7 @@ def dependent_layers(program: Program, fusion: Fusion) -> dict[str, set[str]]:
     usable = {
         site.node: name
         for name, match in program.quantizers.items()
-        if match.role == "activation" and (grid := match.quantizer.grid)
-        if grid.bits <= fusion.activations.bits
+        if match.role == "activation" and _fits_a_kernel(match, fusion)
         for site in match.sites
     }
     for layer in filter(fusion.takes, program.matches.values()):
@@ -162,12 +181,17 @@ def dependent_layers(program: Program, fusion: Fusion) -> dict[str, set[str]]:
         while entering not in usable and role_of(entering) == "move":
             entering = data_inputs(entering)[0]
         needed = [program.weight_quantizer(layer).name, usable.get(entering)]
-        if layer.node.kind in fusion.gives_integers:
+        if fusion.kernel_for(layer.op) in fusion.gives_integers:
             leaving = _fused_readers(program.tape, layer.output(), ops.QUANTIZERS)
             needed.append(next((usable[x] for x in leaving if x in usable), None))
         for name in filter(None, needed if all(needed) else ()):
             found[name].add(layer.name)
     return found
+
+
+def _fits_a_kernel(match: QuantizerMatch, fusion: Fusion) -> bool:
+    grid = match.quantizer.grid
+    return match.is_per_token or (grid is not None and grid.bits <= fusion.activations.bits)
 
 
 def _fused_readers(tape: Tape, node: Node, kinds: Collection[str] = ()) -> Iterator[Node]:
@@ -213,7 +237,8 @@ class _Planner:
 
     def _layer(self, layer: Match) -> None:
         self._take(layer.node.args[0], layer.node, "a layer takes it as integers")
-        if layer.node.kind in self.fusion.gives_integers and (not layer.norm or layer.can_fold):
+        gives_integers = self.fusion.kernel_for(layer.op) in self.fusion.gives_integers
+        if gives_integers and (not layer.norm or layer.can_fold):
             self._give(layer.output(), "an integer convolution must give integers")
 
     def _operator(self, node: Node, role: str) -> None:

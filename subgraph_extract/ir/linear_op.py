@@ -54,6 +54,19 @@ class LinearOp:
         return self.geometry.get("groups", 1)
 
     @property
+    def is_depthwise(self) -> bool:
+        is_plain = self.kind in ops.CONVOLUTIONS and self.groups > 1
+        return is_plain and self.weight_shape[:2] == (self.groups, 1)
+
+    @property
+    def tiles(self) -> bool:
+        """Whether it is a transposed convolution that turns each pixel into a tile of its own."""
+        given = self.geometry
+        if self.kind != "conv_transpose2d" or any((*given["padding"], *given["output_padding"])):
+            return False
+        return self.kernel == tuple(given["stride"]) and self.groups == max(given["dilation"]) == 1
+
+    @property
     def channels(self) -> int:
         """Of the output."""
         return self.weight_shape[1] * self.groups if self.transposed else self.weight_shape[0]

@@ -25,6 +25,8 @@ RESHAPES |= {"transpose", "unsafe_view", "view_as", "reshape_as"}
 SELECTIONS = {"getitem", "slice", "select", "narrow", "split", "split_with_sizes", "chunk", "flip"}
 PRODUCTS = {"matmul", "rmatmul", "mm", "addmm"}
 """These are recorded as layers, where one side is a constant matrix."""
+GATES: dict[str, Callable[..., Any]] = {"silu": torch.sigmoid, "hardswish": F.hardsigmoid}
+"""These activations are their input times a gate."""
 HELPER = "as_"
 """Starts the label of a node that the recorder added."""
 QUANTIZERS = set(FORMATS)

@@ -9,6 +9,7 @@ from .node import Node
 
 class Format(Enum):
     PLACED = auto()
+    PER_TOKEN = auto()
     NNCF = auto()
     FAKE_QUANTIZE = auto()
     LEARNABLE = auto()
@@ -23,6 +24,7 @@ class Format(Enum):
 
 FORMATS = {
     "placed_quantize": Format.PLACED,
+    "token_quantize": Format.PER_TOKEN,
     "symmetric_quantize": Format.NNCF,
     "asymmetric_quantize": Format.NNCF,
     "signed_scale_quantize": Format.NNCF,

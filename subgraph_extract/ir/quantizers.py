@@ -67,6 +67,10 @@ class QuantizerMatch:
         )
 
     @property
+    def is_per_token(self) -> bool:
+        return self.sites[0].node.kind == "token_quantize"
+
+    @property
     def has_free_zero_point(self) -> bool:
         """A symmetric grid stays symmetric, even where its toolkit could store another."""
         grid = self.quantizer.grid

@@ -219,6 +219,11 @@ def _dynamic(node: Node) -> QuantizerCall:
     return QuantizerCall(node, node.args[0], None, DYNAMIC, identity=node)
 
 
+def _per_token(node: Node) -> QuantizerCall | None:
+    name = node.kwargs["name"]
+    return name and QuantizerCall(node, node.args[0], None, DYNAMIC, identity=name, name=name)
+
+
 def _float8(node: Node) -> QuantizerCall | None:
     """A cast from float8, of a stored tensor or of one that was just cast to it."""
     narrow = node.args[0]
@@ -236,6 +241,7 @@ def _unknown_format(node: Node) -> QuantizerCall:
 
 _READERS: dict[Format, Callable[[Node], QuantizerCall | None]] = {
     Format.PLACED: _placed,
+    Format.PER_TOKEN: _per_token,
     Format.NNCF: _nncf,
     Format.FAKE_QUANTIZE: _fake_quantize,
     Format.LEARNABLE: _learnable,

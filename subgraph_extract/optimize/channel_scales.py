@@ -129,7 +129,8 @@ class ChannelScales:
         self.tensors[node.name, key] = otherwise * gains if old is None else (old * gains).to(old)
 
     def _scale_weight(self, layer: Match, gains: Tensor) -> None:
-        name, grid, _, value, _ = entry = self.weights[f"{layer.name}.weight"]
+        entry = self.weights[name := f"{layer.name}.weight"]
+        grid, value = entry.grid, entry.value
         assert grid is not None and value is not None
         scale, zero = grid.scale * gains, grid.zero_point.expand(len(gains)).clone()
         grid = dataclasses.replace(grid, scale=scale, zero_point=zero, axis=0)

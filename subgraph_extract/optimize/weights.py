@@ -17,7 +17,6 @@ from ..analysis.workspace import Workspace
 from ..extract.block import foldable_steps
 from ..extract.build import bare_block
 from ..extract.placement import Entry, Placement
-from ..ir import ops
 from ..ir.find_quantizer import unrounded
 from ..ir.fusion import Fusion, QuantizerSpec
 from ..ir.grid import Grid, clipped
@@ -131,11 +130,7 @@ def _narrowed_weights(workspace: Workspace, placement: Placement, fusion: Fusion
 
 
 def _would_saturate(layer: Match, fusion: Fusion) -> bool:
-    """A depthwise kernel adds no pairs of products."""
-    grid, shape = layer.layer.grid, layer.op.weight_shape
-    if fusion.fast_weights == fusion.weights or grid is None or grid.group_size is not None:
+    grid, spec = layer.layer.grid, fusion.fastest_weights(layer.op)
+    if spec == fusion.weights or grid is None or grid.group_size is not None:
         return False
-    is_depthwise = layer.node.kind in ops.CONVOLUTIONS and shape[:2] == (layer.op.groups, 1)
-    if grid.bits > fusion.weights.bits or (is_depthwise and shape[0] > 1):
-        return False
-    return bool(_steps(grid).abs().max() > fusion.fast_weights.qmax + 1)
+    return grid.bits <= fusion.weights.bits and bool(_steps(grid).abs().max() > spec.qmax + 1)

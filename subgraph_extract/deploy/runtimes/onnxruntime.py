@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from ...ir.fusion import Fusion
 from ...ir.ops import CONVOLUTIONS
-from .. import known_bugs, onnx_fusing, onnx_rewrites
+from .. import known_bugs, onnx_fusing, onnx_kernels, onnx_rewrites
 from ..onnx_graph import (
     SEEN_THROUGH,
     activation_quantizers,
@@ -32,11 +32,12 @@ from ..onnx_graph import (
     op_of,
     why_not_bytes,
 )
+from ..onnx_tiling import tile_transposed
 from ..runtime import KnownBug, Runtime
 from ..session import Session
 
 _INTEGER_OPS = {"QLinearConv", "QLinearConvTranspose", "ConvInteger", "QGemm", "QLinearMatMul"}
-_INTEGER_OPS |= {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul"}
+_INTEGER_OPS |= {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"}
 _MOVING_OPS = SEEN_THROUGH | {"Flatten", "Identity", "Expand", "Gather", "Resize", "Split", "Cast"}
 
 
@@ -104,7 +105,7 @@ def _stored(layer: ir.Node) -> str | None:
 
 def why_float(layer: ir.Node) -> str:
     if layer.op_type == "ConvTranspose":
-        return "onnxruntime has no integer kernel for a transposed convolution"
+        return "onnxruntime has no integer kernel for such a transposed convolution"
     if reason := why_not_bytes(layer):
         return reason
     if dequantizer_of(layer.inputs[0], SEEN_THROUGH) is None:
@@ -169,14 +170,16 @@ RUNTIME = Runtime(
     Fusion(
         layers=frozenset({*CONVOLUTIONS, "linear"}),
         gives_integers=frozenset(CONVOLUTIONS),
-        operators=frozenset({"add", "mul", "sigmoid", "leaky_relu", "pool"}),
+        operators=frozenset({"add", "mul", "sigmoid", "hardsigmoid", "leaky_relu", "pool"}),
     ),
     why_float,
     passes=(
         known_bugs.CEIL_MODE,
         onnx_rewrites.gather_integers,
         onnx_rewrites.reorder_gelu,
+        onnx_rewrites.drop_nan_guards,
         onnx_rewrites.pool_means,
+        onnx_kernels.fold_gains,
         KnownBug(
             "merged quantizers, as the runtime turns two Q/DQ pairs in a row into one",
             hide_double_quantizers,
@@ -190,6 +193,12 @@ RUNTIME = Runtime(
         onnx_fusing.add_biases_apart,
         unsign_beside_moves,
     ),
-    own_passes=(onnx_rewrites.sum_before_layer_norms,),
+    own_passes=(
+        onnx_kernels.add_for_hardsigmoids,
+        onnx_kernels.multiply_by_groups,
+        onnx_kernels.round_biases,
+        tile_transposed,
+        onnx_rewrites.sum_before_layer_norms,
+    ),
     without_vnni=(known_bugs.SATURATION,),
 )

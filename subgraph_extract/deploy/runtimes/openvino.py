@@ -95,6 +95,7 @@ RUNTIME = Runtime(
         known_bugs.CEIL_MODE,
         onnx_rewrites.wrap_by_slices,
         onnx_rewrites.gather_integers,
+        onnx_rewrites.drop_nan_guards,
         KnownBug(
             "a transposed convolution whose weight has one scale, and whose bias OpenVINO scales",
             onnx_rewrites.spread_transposed_scales,

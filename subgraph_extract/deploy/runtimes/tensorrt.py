@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from ...ir.fusion import INT8, Fusion
+from ...ir.fusion import INT8, Fusion, QuantizerSpec
 from ..onnx_graph import KEEP_GRID, LAYER_OPS, array_of, dequantizer_of, is_constant
 from ..runtime import Runtime
 from ..session import Session
@@ -161,6 +161,10 @@ def why_float(layer: ir.Node) -> str:
     return "" if dequantizer_of(layer.inputs[0], KEEP_GRID) else "its input is not quantized"
 
 
-RUNTIME = Runtime(
-    "tensorrt", TensorRT, Fusion(activations=INT8, shortcuts=True), why_float, objections=objections
+_FUSION = Fusion(
+    activations=INT8,
+    grouped_weights=QuantizerSpec(-7, 7, symmetric=True),
+    group_sizes=_BLOCK_SIZES,
+    shortcuts=True,
 )
+RUNTIME = Runtime("tensorrt", TensorRT, _FUSION, why_float, objections=objections)
