@@ -111,6 +111,21 @@ def images(
     return list(stacked.split(8)), torch.tensor([int(s) if s.isdigit() else -1 for s in stems])
 
 
+def sentences(args: argparse.Namespace, part: str, count: int, model: str) -> list[Any]:
+    """The first, in batches of 8 that are padded to their longest."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    lines = lines_of(args, part, count)
+    options = {"padding": True, "truncation": True, "max_length": 128, "return_tensors": "pt"}
+    return [dict(tokenizer(lines[n : n + 8], **options)) for n in range(0, len(lines), 8)]
+
+
+def lines_of(args: argparse.Namespace, part: str, count: int) -> list[str]:
+    content = (args.text / f"{part}.txt").read_text(encoding="utf-8")
+    return [" ".join(line.split()) for line in content.split(" . ") if len(line) > 60][:count]
+
+
 def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
     start = time.perf_counter()
     result = work(*args, **kwargs)

@@ -71,6 +71,23 @@ def quantize_static(path: Path, data: list[Tensor]) -> Path:
     return result
 
 
+def nncf_for_openvino(path: Path, data: list[Tensor], is_transformer: bool) -> Path:
+    """By NNCF's own back end for OpenVINO, with its defaults."""
+    import nncf
+    import openvino
+
+    samples = nncf.Dataset([x.cpu().numpy() for batch in data for x in batch.split(1)])
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    model = nncf.quantize(openvino.convert_model(path), samples, model_type=kind)
+    openvino.save_model(model, result := path.with_name("nncf.xml"), compress_to_fp16=False)
+    return result
+
+
+def dynamic_files(path: Path) -> dict[str, Path]:
+    titles = {False: "quantize_dynamic", True: "quantize_dynamic, per channel"}
+    return {title: quantize_dynamic(path, per_channel) for per_channel, title in titles.items()}
+
+
 def quantize_dynamic(path: Path, per_channel: bool) -> Path:
     import onnx
     from onnxruntime import quantization

@@ -13,6 +13,7 @@ from subgraph_extract.cli.quantize import quantize
 # The bits of inner weights, of the ReLUs' outputs, and of the first and last weights.
 LOW_BITS = {"w4a8": (4, 8, 4), "w3a8": (3, 8, 8), "w2a8": (2, 8, 8), "w4a4": (4, 4, 8)}
 TOKENS = 256
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Logits(nn.Module):

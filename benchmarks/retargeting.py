@@ -6,7 +6,6 @@ Files are timed on one thread, and every one of ours is proved.
 from __future__ import annotations
 
 import argparse
-import functools
 import sys
 import tempfile
 import warnings
@@ -18,11 +17,8 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import UNet
-from subgraph_extract.deploy import runtimes
-from subgraph_extract.support.timing import race
-from subgraph_extract.support.trees import tensors_in
 
-from . import common, models, peers, recipes
+from . import common, contest, models, peers, recipes
 
 TEXT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RUNS = [
@@ -65,19 +61,17 @@ def vision(name: str, runtime: str, args: argparse.Namespace, folder: Path) -> s
         "unet": lambda: UNet(4 if args.quick else 16),
     }
     model = makers.get(name, lambda: models.pretrained(name))().eval()
-    contest = Contest(model, recipes.int8_network(model, data), data, runtime, folder)
+    entrants = Entrants(model, recipes.int8_network(model, data), data, runtime, folder)
     if runtime == "onnxruntime":
-        contest.files["quantize_static"] = peers.quantize_static(contest.files["float"], data)
+        entrants.files["quantize_static"] = peers.quantize_static(entrants.files["float"], data)
 
     def accuracy(actual: Tensor, expected: Tensor) -> dict[str, float]:
         if name == "detector":  # Its scores, about their mean.
             actual, expected = (y[:, 4:] - expected[:, 4:].mean() for y in (actual, expected))
         figures = {"sqnr": recipes.centred_sqnr(actual, expected)}
-        if expected.dim() == 2:
-            figures["agreement"] = float((actual.argmax(1) == expected.argmax(1)).float().mean())
-        return figures
+        return figures | contest.agreement(actual, expected) if expected.dim() == 2 else figures
 
-    return contest.report(unseen, accuracy, {"speedup": data[0][:1]})
+    return entrants.report(unseen, accuracy, {"speedup": data[0][:1]})
 
 
 def text(name: str, runtime: str, args: argparse.Namespace, folder: Path) -> se.Report:
@@ -95,23 +89,21 @@ def text(name: str, runtime: str, args: argparse.Namespace, folder: Path) -> se.
 
     data = batches("calibration", 64)
     axes = {key: {0: "batch", 1: "length"} for key in data[0]}
-    contest = Contest(
+    entrants = Entrants(
         model, recipes.transformer(model, data), data, runtime, folder, dynamic_axes=axes
     )
     se.export_onnx(model, data[0], plain := folder / "plain.onnx", dynamic_axes=axes)
-    for per_channel in (False, True):
-        title = "quantize_dynamic" + ", per channel" * per_channel
-        contest.files[title] = peers.quantize_dynamic(plain, per_channel)
+    entrants.files |= peers.dynamic_files(plain)
 
     def accuracy(actual: Tensor, expected: Tensor) -> dict[str, float]:
         ours, theirs = actual.log_softmax(1), expected.log_softmax(1)
         return {"kl": float((theirs.exp() * (theirs - ours)).sum(1).mean())}
 
     timed = {"speedup_1x16": {k: x[:1, :16] for k, x in data[0].items()}, "speedup_4x64": data[0]}
-    return contest.report(batches("evaluation", 256), accuracy, timed)
+    return entrants.report(batches("evaluation", 256), accuracy, timed)
 
 
-class Contest:
+class Entrants:
     def __init__(
         self,
         model: nn.Module,
@@ -121,7 +113,7 @@ class Contest:
         folder: Path,
         **options: Any,
     ) -> None:
-        self.model, self.runtime, self.files = model, runtimes.named(runtime), dict[str, Path]()
+        self.model, self.runtime, self.files = model, runtime, dict[str, Path]()
         placed, self.seconds = common.timed(
             se.retarget, model, quantized, data, runtime=runtime, progress=False
         )
@@ -138,22 +130,7 @@ class Contest:
         self.proof = se.verify_onnx(self.ours, data[-1], self.files["retarget"], runtime=runtime)
 
     def report(self, unseen: list[Any], accuracy: Any, timed: dict[str, Any]) -> se.Report:
-        """Where the runtime cannot run, onnxruntime gives the accuracy, and there are no times."""
-        can_run = self.runtime.session.is_available()
-        kind = self.runtime.session if can_run else runtimes.named("onnxruntime").session
-        outputs, rows = {}, {title: {"name": title} for title in self.files}
-        for title, path in self.files.items():
-            session = kind(path)
-            outputs[title] = torch.cat([session.run(tensors_in(x))[0] for x in unseen])
-            rows[title] |= accuracy(outputs[title], outputs["float"])
-        for column, inputs in ((key, tensors_in(x)) for key, x in timed.items() if can_run):
-            shapes = [x.shape for x in inputs]
-            works = {
-                k: functools.partial(kind(x, 1, shapes).run, inputs) for k, x in self.files.items()
-            }
-            times = race(works, torch.device("cpu"), rounds=31, patience=20)
-            for title, timing in times.items():
-                rows[title][column] = times["float"].median / timing.median
+        rows = contest.contest(self.runtime, self.files, unseen, accuracy, timed)
         facts = {"integer_layers": self.proof.summary["integer_layers"], "layers": len(self.proof)}
         return se.Report(rows.values(), **facts, retarget_seconds=self.seconds, ok=self.proof.ok)
 

@@ -15,6 +15,7 @@ from benchmarks import (
     common,
     models,
     parity,
+    quantization,
     recovery,
     retargeting,
     scaling,
@@ -86,6 +87,12 @@ def test_calibration_and_sensitivity(tmp_path):
 def test_retargeting_and_recovery(tmp_path):
     flags = with_images(tmp_path)
     assert retargeting.main(flags) == 0 and recovery.main(flags) == 0
+
+
+def test_quantization(tmp_path):
+    assert quantization.main(with_images(tmp_path)) == 0
+    (run,) = json.loads((tmp_path / "quantization.json").read_text())["results"].values()
+    assert run["proved"] and run["layers"][1]["sqnr_to_simulated"] > 35
 
 
 def test_scaling(tmp_path):
