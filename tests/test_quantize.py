@@ -228,6 +228,37 @@ def test_four_bit_weights_are_in_groups(runtime, path):
     assert runtime == "openvino" or "MatMulNBits" in kernels(path, fresh)
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize(
+    "bits, dtype", [(4, torch.float32), (4, torch.float16), (8, torch.float32)]
+)
+@pytest.mark.parametrize("shape, bias", [((8, 64), True), ((4, 3, 64), False)])
+def test_linear_layers_around_a_relu_are_all_kernels(shape, bias, bits, dtype, runtime, path):
+    model = nn.Sequential(nn.Linear(64, 64, bias), nn.ReLU(), nn.Linear(64, 64, bias)).to(dtype)
+    result = quantized(model, data := [torch.randn(shape, dtype=dtype)], runtime, weight_bits=bits)
+    assert proved(result, data[0], path, runtime).summary["integer_layers"] == 2
+
+
+def test_a_decoder_that_saw_batches_of_two_takes_one(path):
+    result = quantized(model := llama(1), [sentences() for _ in range(4)])
+    proved(result, sentences(), path)
+    assert sqnr(served(path, "onnxruntime"), model, [sentences(1)]) > 20
+
+
+def test_an_export_for_another_processor_says_so(path, tmp_path):
+    se.save(quantized(Small(), pictures(), processor="vnni"), tmp_path / "a.pt")
+    with pytest.warns(UserWarning, match="quantized for processor='vnni'"):
+        se.export_onnx(se.load(Small(), tmp_path / "a.pt"), images(), path, runtime="onnxruntime")
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_an_encoder_with_a_padding_mask_is_loaded(tmp_path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    batch = {"src": torch.randn(4, 5, 16), "src_key_padding_mask": torch.arange(5).expand(4, 5) > 3}
+    se.save(result := quantized(model, [batch]), tmp_path / "a.pt")
+    assert torch.equal(se.load(model, tmp_path / "a.pt")(**batch), result(**batch))
+
+
 def test_a_language_model_with_padding(path):
     def batch(length):
         mask = torch.arange(length) < torch.randint(2, length + 1, (4, 1))

@@ -7,19 +7,28 @@ from typing import Any
 import onnx_ir as ir
 
 from ..errors import ExtractionError, quoted
+from ..extract.placement import History
 from .onnx_graph import op_of
 from .qdq import LAYER
 from .runtime import Runtime
 from .subject import Subject
 
 
-def check_for(runtime: Runtime, model: ir.Model, path: Path, is_retargeted: bool) -> None:
+def check_for(
+    runtime: Runtime, model: ir.Model, path: Path, history: History, processor: str
+) -> None:
     """By its rules, and by loading the file where the runtime is here."""
     if reasons := runtime.objections(model):
         more = f" (and {len(reasons) - 1} more)" if reasons[1:] else ""
         raise ExtractionError(
             f"{runtime.name} would not load this file: {reasons[0]}{more}. "
             f"retarget(..., runtime={runtime.name!r}) gives quantizers that it takes."
+        )
+    if runtime.saturations(processor) and history.processor != processor:
+        warnings.warn(
+            f"The model was quantized for processor={history.processor!r}. This file is right on "
+            "any, and slower for it. If it is only served there, pass that processor here too.",
+            stacklevel=2,
         )
     is_here = runtime.session.device == "cpu" and runtime.session.is_available()
     session = runtime.session(path, inspected=True) if is_here else None
@@ -32,7 +41,7 @@ def check_for(runtime: Runtime, model: ir.Model, path: Path, is_retargeted: bool
         mendable = [layer for layer, why in floats.items() if why and _could_fuse(layer, runtime)]
         layer = next(iter(mendable or floats))
         advice = " retarget puts the quantizers where it fuses them."
-        advice = advice if mendable and not is_retargeted else ""
+        advice = advice if mendable and history.runtime != runtime.name else ""
         warnings.warn(
             f"{len(floats)} of {len(layers)} layers will run in float in {runtime.name}, such as "
             f"{layer.name!r}: {floats[layer] or 'it is not fused'}.{advice}",

@@ -88,7 +88,7 @@ def export_onnx(
         save(model, scratch)
         warn_of_float8(subject)
         if target is not None:
-            check_for(target, model, scratch, History.of(source_of(module)).runtime == target.name)
+            check_for(target, model, scratch, History.of(source_of(module)), processor)
 
 
 def converter_for(runtime: Runtime | None, int4: bool | None, signed: bool | None) -> Converter:
@@ -197,7 +197,7 @@ def _numbered(
     defaults = [f"inputs_{number}" for number in range(len(subject.inputs))]
     spellings = ["x"], defaults, subject.input_names, inputs
     known = {name: n for names in spellings for n, name in enumerate(names)}
-    found = {}
+    found: dict[int, dict[int, str]] = {}
     for name, axes in dynamic_axes.items():
         if name in outputs or (name in subject.output_names and name not in known):
             continue
@@ -208,7 +208,8 @@ def _numbered(
         rank = subject.inputs[known[name]].dim()
         if not all(isinstance(axis, int) and -rank <= axis < rank for axis in axes):
             raise ExtractionError(f"{name!r} has {rank} axes, so dynamic_axes cannot free {axes}.")
-        found[known[name]] = {axis % rank: label for axis, label in _labels(name, axes).items()}
+        labels = {axis % rank: label for axis, label in _labels(name, axes).items()}
+        found[known[name]] = found.get(known[name], {}) | labels
     return found
 
 

@@ -71,17 +71,17 @@ def give_biases(graph: ir.Graph) -> bool:
 def add_biases_apart(graph: ir.Graph) -> bool:
     """onnxruntime's integer matrix product takes no float bias if it gives floats."""
     layers = [x for x in integer_products(graph) if x.inputs[2:]]
-    layers = [x for x in layers if way_to_quantizer(x, SEEN_THROUGH)[1] is None]
+    layers = [x for x in layers if is_zero(x.inputs[2]) or not way_to_quantizer(x, SEEN_THROUGH)[1]]
     layers = [x for x in layers if op_of(x.inputs[2]) != "DequantizeLinear"]
     for layer in layers:
         part_bias(graph, layer)
     return bool(layers)
 
 
-def part_bias(graph: ir.Graph, layer: ir.Node) -> None:
-    """Of a matrix product. It becomes an `Add` of its own, unless it is zero."""
+def part_bias(graph: ir.Graph, layer: ir.Node, op: str = "Add") -> None:
+    """Of a matrix product. It becomes a node of its own, unless it is zero."""
     if not all(map(is_zero, layer.inputs[2:])):
-        insert_on_output(graph, layer, "Add", layer.inputs[2])
+        insert_on_output(graph, layer, op, layer.inputs[2])
     layer.resize_inputs(2)
 
 

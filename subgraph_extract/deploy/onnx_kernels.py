@@ -58,7 +58,7 @@ def multiply_by_groups(graph: ir.Graph) -> bool:
     for weight in dict.fromkeys(layer.inputs[1].producer() for layer in layers):  # type: ignore[union-attr]
         _transpose(graph, weight)
     for layer in layers:
-        part_bias(graph, layer)
+        part_bias(graph, layer, "Sum")  # With an `Add`, it would become a `Gemm` again.
         layer.op_type = "MatMul"
         layer.attributes.clear()
     return bool(layers)

@@ -37,7 +37,7 @@ def biases_of(layer: ir.Node, file: File) -> dict[ir.Value, list[ir.Value]]:
     own: list[Any] = list(filter(None, layer.inputs[2:]))
     last = (file.token_quantizer(layer) and only_user(layer)) or layer  # The tokens' scales.
     found = {last.outputs[0]: own}
-    if (user := only_user(last)) and user.op_type == "Add":
+    if (user := only_user(last)) and user.op_type in ("Add", "Sum"):
         added = [x for x in user.inputs if x in file.constants]
         found |= {user.outputs[0]: own + added} if added else {}
     return found

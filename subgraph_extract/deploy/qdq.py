@@ -278,11 +278,16 @@ def _refuse_branches(cut: Cut) -> None:
 
 
 def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> nn.Module:
-    if _needs_float32(subject):
+    if _needs_float32(subject) or (converter.narrow_only_in_groups and _has_groups(subject)):
         converter.widened |= {torch.float16}
     if subject.cut is not None:
         return converter.region(subject.cut)
     return _converted(clone(subject.module).cpu(), converter, batchnorm)
+
+
+def _has_groups(subject: Subject) -> bool:
+    blocks = (x.op for x in (subject.cut.nodes if subject.cut else ()) if isinstance(x.op, Block))
+    return any(block.layer.grid and block.layer.grid.group_size for block in blocks)
 
 
 def _needs_float32(subject: Subject) -> bool:

@@ -55,6 +55,6 @@ class Runtime:
 
     def fusion_on(self, processor: str) -> Fusion:
         if not self.saturations(processor):
-            return self.fusion
+            return replace(self.fusion, processor=processor)
         keeps = self.fusion.keeps - ACTIVATION_PRODUCTS
         return replace(self.fusion, fast_weights=INT7_WEIGHTS, keeps=keeps)

@@ -43,6 +43,7 @@ class History:
     """Whether layers make up for the quantizers before them."""
     runtime: str | None = None
     """The one that the quantizers were placed for."""
+    processor: str = "any"
 
     @staticmethod
     def of(model: nn.Module) -> "History":
@@ -73,7 +74,13 @@ class History:
                 for name, sides in stored["rescalings"].items()
             }
             fitted_on = frozenset(map(str, stored["fitted_on"]))
-            return History(fitted_on, rescalings, stored["is_calibrated"], stored["runtime"])
+            return History(
+                fitted_on,
+                rescalings,
+                stored["is_calibrated"],
+                stored["runtime"],
+                stored.get("processor", "any"),
+            )
         except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise ExtractionError(f"The model's history is damaged: {error!r}.") from error
 

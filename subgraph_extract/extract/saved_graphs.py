@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -42,18 +42,19 @@ def graph_of(model: nn.Module, example: Inputs) -> GraphModel:
 def fit_graph(architecture: nn.Module, graph: GraphModel, example: Example) -> GraphModel:
     """The architecture must have the graph's layers, and shows what kind of result to give."""
 
-    def run_both(inputs: Inputs) -> tuple[Inputs, Program, Program]:
-        return inputs, program_of(architecture, inputs), program_of(graph, inputs)
+    def run_both(inputs: Inputs) -> tuple[Any, Program, Program]:
+        program = program_of(architecture, inputs)
+        return result_of(architecture, inputs, program.tape), program, program_of(graph, inputs)
 
     specs, device = graph.input_signature.specs, device_of(architecture)
-    inputs, program, stored = _with_inputs(run_both, specs, device, example)
+    result, program, stored = _with_inputs(run_both, specs, device, example)
     ours, theirs = _layers(stored), _layers(program)
     if different := (ours - theirs) + (theirs - ours):
         kind, shape = next(iter(different))
         raise ExtractionError(f"Only one of them has a {kind} with a weight of shape {shape}.")
     if [x.shape for x in stored.tape.outputs] != [x.shape for x in program.tape.outputs]:
         raise ExtractionError("Their outputs differ in number or shape.")
-    graph.give_results_like(result_of(architecture, inputs, program.tape))
+    graph.give_results_like(result)
     return graph
 
 
@@ -78,10 +79,11 @@ def _with_inputs(
 
 
 def _stand_ins(specs: Arguments | None, device: torch.device | None) -> Iterator[Inputs]:
-    """Noise, and for a model that checks its range, noise from 0 to 1."""
+    """Noise. For a model that checks its range, noise from 0 to 1, and masks that are false."""
     if specs:
         yield (noise := as_inputs(example_of(specs, device)))
         yield map_tensors(noise, lambda x: x.sigmoid() if x.is_floating_point() else x)
+        yield map_tensors(noise, lambda x: ~x if x.dtype == torch.bool else x)
 
 
 def _layers(program: Program) -> Counter[tuple[str, object]]:

@@ -61,8 +61,12 @@ def _probes(guard: Node, program: Program) -> Iterator[tuple[int, int, int]]:
     test, expected, _ = guard.args
     sizes = [x for x in test.args if isinstance(x, Node)]
     limits = [x for x in test.args if isinstance(x, int)]
-    if [x.value for x in sizes] == [1, 1]:  # One may be a 1 that is broadcast to the other.
-        sizes, limits = sizes[:1], [1]
+    values, has_ones = (
+        [x.value for x in sizes],
+        any(1 in (x.shape or ()) for x in program.tape.inputs),
+    )
+    if values == [1, 1] or (len(values) == 2 and 1 in values and not has_ones):
+        sizes, limits = [max(sizes, key=lambda x: x.value)], [1]  # A 1 that is broadcast to it.
     if len(sizes) != 1 or len(limits) != 1:
         return
     old, limit = sizes[0].value, limits[0]

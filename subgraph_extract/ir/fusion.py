@@ -72,6 +72,8 @@ INT7_WEIGHTS = dataclasses.replace(INT8_WEIGHTS, qmin=-63, qmax=63)
 class Fusion:
     """Which quantizers a runtime wants, and where, in the names of torch's calls."""
 
+    processor: str = "any"
+    """That for which these hold."""
     activations: QuantizerSpec = UINT8
     depthwise_inputs: QuantizerSpec | None = None
     """Where they may be other than the `activations`."""
@@ -81,7 +83,7 @@ class Fusion:
     grouped_weights: QuantizerSpec = QuantizerSpec(0, 15)
     """Those of 4 bits, by which a linear layer's kernel multiplies a float input."""
     group_sizes: tuple[int, ...] = (64, 32)
-    """The first that divides a layer's inputs is taken."""
+    """The first that divides a layer's inputs into several is taken."""
     layers: frozenset[str] = frozenset(ops.LAYERS)
     """Those that run in integers, if their input is quantized."""
     gives_integers: frozenset[str] = frozenset()

@@ -54,7 +54,8 @@ class ActivationPlan:
         if not any(map(fusion.takes, self.source.matches.values())):
             raise ExtractionError(
                 f"No layer has a weight that {runtime} multiplies in integers: those have at "
-                "most 8 bits, and no groups. Pass the float model first, then the quantized one."
+                "most 8 bits, and no groups. Export a model with weights in groups as it is. "
+                "Otherwise pass the float model first, then the quantized one."
             )
         for entry, reason in adapted_weights(workspace, placement, fusion):
             weights[entry.name] = entry
@@ -77,6 +78,7 @@ class ActivationPlan:
             Edit(entries, {}, scales.tensors, self._decomposed()),
             rescalings={**placement.history.rescalings, **moved},
             runtime=runtime,
+            processor=fusion.processor,
         )
         self.program = workspace.program(self.bare)
 

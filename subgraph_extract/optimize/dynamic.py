@@ -12,8 +12,10 @@ from ..ir.program import Program
 from ..support import ranks
 
 _PROBED_SAMPLES = 16
-_HARM = 1e-4
-"""The share of the outputs' energy that a change must win, to be worth its passes over a tensor."""
+_HARM, _HARM_OF_ALL = 1e-4, 1e-3
+"""Shares of the outputs' energy: what a change must win to be worth its passes over a tensor, and
+what the fixed ranges must cost together.
+"""
 
 
 def worth_dynamic(
@@ -25,7 +27,8 @@ def worth_dynamic(
     if not able:
         return set()
     fixed = _noises(workspace, bare.then(Edit(able)))
-    if not (harmful := [x for x in able if fixed[x.name] > _HARM]):
+    harmful = [x for x in able if fixed[x.name] > _HARM]
+    if not harmful or fixed.total() < _HARM_OF_ALL:
         return set()
     left = _noises(workspace, bare.then(Edit(list(map(made_dynamic, harmful)))))
     gains = {x.name: fixed[x.name] - left[x.name] for x in harmful}

@@ -54,7 +54,8 @@ class FloatWeights:
     def group_size(self, layer: Match) -> int | None:
         """If its weight gets 4 bits."""
         sizes = self.fusion.group_sizes if self.bits == 4 and layer.node.kind == "linear" else ()
-        return next((size for size in sizes if layer.op.input_channels % size == 0), None)
+        inputs = layer.op.input_channels
+        return next((size for size in sizes if inputs > size and inputs % size == 0), None)
 
     def _grid(self, layer: Match, weight: Tensor) -> Grid:
         if size := self.group_size(layer):

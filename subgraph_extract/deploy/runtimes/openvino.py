@@ -48,18 +48,26 @@ class OpenVINO(Session):
     def integer_layers(self, layers: Collection[ir.Node]) -> set[ir.Node]:
         """A fused node lists the names of its parts, or of the outputs that they give."""
         names = set()
-        for facts in (node.get_rt_info() for node in self._compiled.get_runtime_model().get_ops()):
-            is_integer = facts["runtimePrecision"].astype(str) in ("u8", "i8")
+        for node in self._compiled.get_runtime_model().get_ops():
+            facts, kinds = node.get_rt_info(), (x.get_element_type() for x in node.inputs())
+            is_packed = any(kind.bitwidth == 4 for kind in kinds)
+            is_integer = is_packed or facts["runtimePrecision"].astype(str) in ("u8", "i8")
             if is_integer and facts["layerType"].astype(str) in _LAYERS:
                 parts = facts["originalLayersNames"].astype(str).split(",")
                 names |= {name for part in parts for name in (part, part.partition("/Without")[0])}
-        return {x for x in layers if names & {x.name, x.outputs[0].name} - {"", None}}
+        return {x for x in layers if names & _names_of(x)}
 
     def costs(self) -> dict[str, float]:
         totals: Counter[str] = Counter()
         for entry in self._requests.own.profiling_info:
             totals[entry.node_type] += entry.real_time.total_seconds()
         return dict(totals)
+
+
+def _names_of(layer: ir.Node) -> set[str | None]:
+    """A batch norm or a cast that is folded into a layer leaves only its own name."""
+    parts = [layer, *(x for x in layer.successors() if x.op_type in ("BatchNormalization", "Cast"))]
+    return {name for x in parts for name in (x.name, x.outputs[0].name) if name}
 
 
 @functools.cache
