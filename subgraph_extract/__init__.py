@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .optimize.quantize import quantize
     from .optimize.recover import recover
     from .optimize.retarget import retarget
+    from .optimize.ship import ship
     from .report import Report
     from .speed.accelerate import accelerate
 
@@ -62,6 +63,7 @@ __all__ = [
     "revert_sync_batchnorm",
     "save",
     "sensitivity",
+    "ship",
     "trace",
     "verify",
     "verify_onnx",
@@ -91,6 +93,7 @@ _HOMES = {
     "optimize.quantize": "quantize",
     "optimize.recover": "recover",
     "optimize.retarget": "retarget",
+    "optimize.ship": "ship",
     "report": "Report",
     "speed.accelerate": "accelerate",
 }

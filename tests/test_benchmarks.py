@@ -21,6 +21,8 @@ from benchmarks import (
     scaling,
     sensitivity,
     shipping,
+    targets,
+    verdicts,
     whole,
 )
 from examples import demo, reconstruct_block
@@ -95,6 +97,14 @@ def test_quantization(tmp_path):
     assert run["proved"] and run["layers"][1]["sqnr_to_simulated"] > 35
 
 
+def test_targets_and_verdicts(tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "pretrained", lambda name: timm.create_model(name).eval())
+    assert targets.main(with_images(tmp_path)) == 0
+    assert verdicts.main(["--quick", "--output", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "verdicts.json").read_text())["results"]["verdicts"]["layers"]
+    assert all(abs(row["median_gap"]) < 10 for row in rows)
+
+
 def test_scaling(tmp_path):
     assert scaling.main(["--quick", "--output", str(tmp_path)]) == 0
     assert (
@@ -115,7 +125,7 @@ def test_whole_models(tmp_path, device, monkeypatch):
 
 
 def test_demo(capsys):
-    assert demo.main() == 0
+    assert demo.main(8) == 0
     assert "proved in onnxruntime" in capsys.readouterr().out
 
 

@@ -29,12 +29,34 @@ def cli(run):
 
 def test_ship(cli, capsys):
     report = cli(f"{SHIP} --agreement 80% --output out/m.onnx --html page.html --resume work")
-    assert report["reached"] and report["proved"] and report["agreement_count"] == 8
+    assert report["verdict"] == "likely" and report["proved"] and report["agreement_count"] == 8
     assert report["bytes"] == Path("out/m.onnx").stat().st_size and report["speedup"] > 0
     assert "proved in onnxruntime" in Path("page.html").read_text()
     assert main(f"{SHIP} --output-sqnr 200 --output best.onnx".split()) == 1
     verdict = capsys.readouterr().out
     assert "MISSED" in verdict and len(verdict.splitlines()) == 7 and Path("best.onnx").exists()
+
+
+@pytest.mark.parametrize("form", ["folders", "file"])
+def test_ship_with_labels(form, cli):
+    Path("net.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    conv = torch.nn.Conv2d(3, 3, 1, bias=False)\n"
+        "    conv.weight.data = torch.eye(3)[..., None, None]\n"
+        "    return torch.nn.Sequential(conv, torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())"
+    )
+    labels = torch.arange(24) % 3
+    torch.save({"x": images(24) + 3 * torch.eye(3)[labels][..., None, None], "y": labels}, "file")
+    for number, label in enumerate(labels.tolist()):
+        (folder := Path("folders", "abc"[label])).mkdir(parents=True, exist_ok=True)
+        colour = tuple(200 + number if channel == label else 0 for channel in range(3))
+        Image.new("RGB", (8, 8), colour).save(folder / f"{number}.png")
+    line = "ship net.py:build --input-shape 1x3x8x8 --max-drop 1% --output m.onnx --data"
+    report = cli(f"{line} {form}")
+    assert report["float_accuracy"] == report["score_after"] == 1
+    assert {row["runtime"] for row in report["candidates"]} == {"onnxruntime", "openvino"}
+    assert "needs labels" in cli(f"{line} data.npy --overwrite", 2)
 
 
 def test_commands_and_python_read_the_same_checkpoints(cli):

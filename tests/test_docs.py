@@ -23,7 +23,7 @@ def blocks(page, language):
 
 
 def tiny(text):
-    text = re.sub("timm:(resnet18|mobilenetv2_100)", "timm:test_resnet", text)
+    text = re.sub("timm:(resnet18|mobilenetv2_100|mobilenetv3_large_100)", "timm:test_resnet", text)
     text = re.sub("((ship|export) .*)--pretrained", r"\1--random-weights", text)
     return text.replace("--pretrained", "").replace("--agreement 0.93", "--agreement 0.5")
 

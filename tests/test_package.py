@@ -71,7 +71,7 @@ def test_no_part_uses_the_private_names_of_another():
 def test_every_public_name_loads_and_only_export_needs_onnx():
     code = (
         "import sys, subgraph_extract as se\n"
-        "EXPORTING = 'export_onnx', 'verify_onnx', 'quantize', 'retarget', 'recover'\n"
+        "EXPORTING = 'export_onnx', 'verify_onnx', 'quantize', 'retarget', 'recover', 'ship'\n"
         "[getattr(se, name) for name in se.__all__ if name not in EXPORTING]\n"
         "assert not {'nncf', 'onnx'} & set(sys.modules)\n"
         "se.export_onnx"

@@ -85,7 +85,7 @@ def test_a_metric_is_called_few_times(damaged):
 
 
 @pytest.mark.parametrize(
-    "target, why", [({"output_sqnr": 200}, "every"), ({"agreement": 1}, "few")]
+    "target, why", [({"output_sqnr": 200}, "every"), ({"agreement": 1}, "no number")]
 )
 def test_out_of_reach_and_already_calibrated(damaged, target, why):
     model, quantized, data = damaged
@@ -102,7 +102,7 @@ def test_other_toolkits_low_bits_and_saving(toolkit, tmp_path):
     quantized = nncf_quantized(model, data, 4) if toolkit == "nncf" else pt2e(model, data[0])
     goal = sqnr(calibrated(model, quantized, data), model, data) + 6
     result = recovered(model, quantized, data, output_sqnr=goal)
-    assert result.recovery_report.summary["reached"]
+    assert result.recovery_report.summary["verdict"] == "likely"
     assert sqnr(result, model, [images(4) for _ in range(16)]) > goal - 1
     se.save(result, tmp_path / "model")
     assert torch.equal(

@@ -39,7 +39,8 @@ def split(model, quantized, data, validation=None):
         return [firsts(x.load() for x in workspace.samples.on(side)) for side in Side]
 
 
-def test_ship_records_each_model_at_most_three_times(run, monkeypatch):
+@pytest.mark.parametrize("scheme, models", [("int8", 1), ("w4a8", 2)])
+def test_ship_records_each_model_at_most_three_times(scheme, models, run, monkeypatch):
     counts, record = collections.Counter(), frontends._run
 
     def counting(model, *arguments):
@@ -49,9 +50,9 @@ def test_ship_records_each_model_at_most_three_times(run, monkeypatch):
     monkeypatch.setattr(frontends, "_run", counting)
     np.save("data.npy", images(32).numpy())
     options = "--runtime onnxruntime --output-sqnr 60 --output m.onnx"
-    report = run(f"ship {SMALL} --quantize int8 --data data.npy {options}")
-    assert report["steps"]["recover"]["calibrations"] > 1
-    assert len(counts) == 2 and max(counts.values()) <= 3, counts
+    report = run(f"ship {SMALL} --quantize {scheme} --data data.npy {options}")
+    assert len(report["candidates"]) > 1
+    assert len(counts) == models and max(counts.values()) <= 3, counts
 
 
 def test_ship_fits_nothing_on_the_samples_that_judge(run, monkeypatch):
@@ -59,21 +60,21 @@ def test_ship_fits_nothing_on_the_samples_that_judge(run, monkeypatch):
 
     from subgraph_extract.optimize.targets import Target
 
-    fitted, judged, quantize, score = [], [], nncf.quantize, Target.score
+    fitted, judged, quantize, score = [], [], nncf.quantize, Target.judge
 
     def quantizing(model, data, **options):
         fitted.extend(firsts(data.get_inference_data()))
         return quantize(model, data, **options)
 
     def scoring(self, *arguments):
-        judged.extend(firsts(x.load() for x in self.batches))
+        judged.extend(firsts(x.load() for x in self.workspace.samples.on(Side.JUDGE)))
         return score(self, *arguments)
 
     monkeypatch.setattr(nncf, "quantize", quantizing)
-    monkeypatch.setattr(Target, "score", scoring)
+    monkeypatch.setattr(Target, "judge", scoring)
     np.save("data.npy", images(32).numpy())
     options = "--runtime onnxruntime --output-sqnr 5 --output m.onnx"
-    run(f"ship {SMALL} --quantize int8 --data data.npy {options}")
+    run(f"ship {SMALL} --quantize w4a8 --data data.npy {options}")
     assert fitted and judged and set(fitted).isdisjoint(judged)
 
 

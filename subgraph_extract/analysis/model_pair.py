@@ -26,6 +26,11 @@ from .rescaling import WeightPair
 
 _MISMATCH = "The models do not correspond: {}. Pass the float model, then one quantized from it."
 
+OWN_TRUTH = (
+    "A model that was trained with its quantizers is its own truth. Ship it alone: as the model, "
+    "or on the command line as --checkpoint, with no --quantized."
+)
+
 
 class ModelPair:
     """Both models' tapes, for the batches that take one way through them."""
@@ -133,7 +138,7 @@ def _correspond(reference: Program, quantized: Program) -> list[tuple[Match, Mat
         if not alike or (a.node.shape != b.node.shape and shapes[0] == shapes[1] and not branches):
             raise ExtractionError(_MISMATCH.format(f"{a.name!r} has another kind or shape"))
     if statistics.median(_likeness(a, b) for a, b in pairs) < 0.5:
-        raise ExtractionError(_MISMATCH.format("their weights are unrelated"))
+        raise ExtractionError(f"{_MISMATCH.format('their weights are unrelated')} {OWN_TRUTH}")
     return pairs
 
 

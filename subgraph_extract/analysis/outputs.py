@@ -20,9 +20,9 @@ from .parts import parts_of
 from .positions import counted
 from .sqnr import SQNRMeter
 
-_KEEP_LOGITS = ops.RESHAPES | ops.CASTS | ops.COPIES | ops.DROPOUTS | ops.QUANTIZERS
-_KEEP_LOGITS |= {"add", "mul", "div", "masked_fill", "getitem", "log_softmax", "mean"}
-_KEEP_LOGITS |= {"adaptive_avg_pool2d", "avg_pool2d"}
+KEEP_LOGITS = ops.RESHAPES | ops.CASTS | ops.COPIES | ops.DROPOUTS | ops.QUANTIZERS
+KEEP_LOGITS |= {"add", "mul", "div", "masked_fill", "getitem", "log_softmax", "mean"}
+KEEP_LOGITS |= {"adaptive_avg_pool2d", "avg_pool2d"}
 
 
 class Output(NamedTuple):
@@ -63,7 +63,7 @@ def _is_logits(name: str, output: Node) -> bool:
     if "logits" in name or not name.startswith("output"):
         return "logits" in name and len(shape) <= 3
     node: Node | None = output
-    while node is not None and node.kind in _KEEP_LOGITS:
+    while node is not None and node.kind in KEEP_LOGITS:
         node = chain.activation_of(node)
     return node is not None and (
         node.kind == "linear" or (node.kind in ops.LAYERS and len(shape) == 2)

@@ -24,7 +24,7 @@ class Recordings:
         """Whether a tape holds for inputs of some sizes, where their values have no say."""
 
     def __call__(self, inputs: Inputs) -> Program:
-        if known := next((x for x in self.examples if self._holds(x, inputs)), None):
+        if known := next((x for x in self.examples if self.holds(x, inputs)), None):
             return known
         if self._without_branches:
             program = program_without_branches(self.model, inputs)
@@ -33,7 +33,7 @@ class Recordings:
         self.examples[program] = map_tensors(inputs, lambda x: x.detach().clone())
         return program
 
-    def _holds(self, program: Program, inputs: Inputs) -> bool:
+    def holds(self, program: Program, inputs: Inputs) -> bool:
         tape, example, form = program.tape, self.examples[program], form_of(inputs)
         is_same_form = form == form_of(example)
         if not is_same_form and (tape.baked_from < sys.maxsize or _kind(inputs) != _kind(example)):

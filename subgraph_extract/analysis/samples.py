@@ -28,6 +28,8 @@ class Side(Enum):
 
 _ENOUGH = {Side.CHOOSE: 16, Side.JUDGE: 64}
 """A side gets a quarter of the samples that are left, or an eighth where that is so many."""
+_FOR_CALIBRATION = 128
+"""Where a verdict is to be given, only so many, or an eighth, do not judge. A quarter choose."""
 
 
 @dataclass(eq=False)
@@ -56,6 +58,10 @@ class Samples:
         """The first inputs that this rank saw, even if it left them to another."""
         self._counts = dict.fromkeys(Side, 0)
         self._origin, self._shortage = "samples held out", "there were too few"
+        self.is_for_a_verdict = False
+        """Whether nothing may be fitted or chosen on the samples that judge."""
+        self.can_judge = False
+        """Whether there are such samples, which no earlier call has fitted either."""
         self.also_fitted, self._fitted_sides = list[Batch](), set[Side]()
 
     def on(self, *sides: Side) -> list[Batch]:
@@ -67,7 +73,12 @@ class Samples:
 
     def nearest(self, side: Side) -> Side:
         """It, or with too few samples the next best."""
-        return next(x for x in (side, Side.CHOOSE, Side.JUDGE, Side.FIT) if self.count(x))
+        return next(x for x in (side, *self.spare_sides, Side.FIT) if self.count(x))
+
+    @property
+    def spare_sides(self) -> tuple[Side, ...]:
+        """Those that are held out, and that a step may fall back on."""
+        return (Side.CHOOSE,) if self.is_for_a_verdict else (Side.CHOOSE, Side.JUDGE)
 
     def validation_batches(self, side: Side = Side.JUDGE) -> list[Batch]:
         return self.on(self.nearest(side))
@@ -130,12 +141,13 @@ class Samples:
         if validation is not None and not unseen:
             self.batches, wanted = self.batches[:given], []
             self._shortage = "validation_data has no others"
-        side_of = known | _divided(fitted, wanted, fitted_before, in_parts=True)
+        divided = functools.partial(_divided, fitted, wanted, fitted_before, self.is_for_a_verdict)
+        side_of = known | divided(in_parts=True)
         pieces = (rows_of(x.load(), rows) for x in self.batches for rows in _parts(x, side_of))
         if all(ranks.gather(all(map(accepts, pieces)))):
             self.batches = [part for batch in self.batches for part in self._cut(batch, side_of)]
         else:
-            side_of = known | _divided(fitted, wanted, fitted_before, in_parts=False)
+            side_of = known | divided(in_parts=False)
             side_of = _whole(fitted + held_out, side_of)
         for batch in self.batches:
             batch.side = side_of.get(batch.digests[0], Side.FIT)
@@ -143,8 +155,9 @@ class Samples:
         for side in Side:
             self._counts[side] = sum(ranks.gather(sum(batch.size for batch in self.on(side))))
         judged = (x for x, side in side_of.items() if side is self.nearest(Side.JUDGE))
-        if any(x in fitted_before for x in judged):
+        if was_fitted := any(x in fitted_before for x in judged):
             self._origin += ", which an earlier call fitted"
+        self.can_judge = bool(self.count(Side.JUDGE)) and not was_fitted
 
     def add(self, inputs: Inputs, label: str, mask: Tensor | None = None) -> Batch:
         inputs = map_tensors(inputs, lambda x: x.detach().clone())  # A loader may reuse its buffer.
@@ -224,6 +237,7 @@ def _divided(
     batches: list[tuple[str, ...]],
     sides: list[Side],
     fitted_before: Collection[str],
+    for_a_verdict: bool,
     in_parts: bool,
 ) -> dict[str, Side]:
     """The samples to hold out. What an earlier call fitted only judges if nothing else can."""
@@ -232,6 +246,9 @@ def _divided(
         total, barred = len(left), set(fitted_before if side is sides[0] else ())
         wanted = min(total // 4, max(_ENOUGH[side], total // 8))
         barred = set() if left <= barred else barred
+        if for_a_verdict:
+            rest = total - max(_FOR_CALIBRATION, total // 8) if side is Side.JUDGE else 0
+            wanted = max(total // 4, rest)
         for batch in batches:
             free = [x for x in dict.fromkeys(batch) if x in left and x not in barred]
             if in_parts and len(free) > total // 4:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..extract.extraction import source_of
-from ..extract.place import placed, written_back
+from ..extract.place import as_graph, placed, written_back
 from ..extract.placement import Edit, History, Placement, Rescaling
 from ..extract.placing import edited
+from ..frontends import result_of
+from ..ir.graph_model import GraphModel
+from ..ir.node import Tape
 from ..ir.program import Program
 from ..support import ranks
 from ..support.data import Transform, batches, labelled
@@ -21,6 +25,7 @@ from ..support.inputs import Data, Inputs, Model
 from ..support.memory import ignoring
 from ..support.models import device_of
 from ..support.store import Store
+from ..support.trees import map_tensors
 from .model_pair import ModelPair
 from .outputs import OutputMeter
 from .positions import MaskFunction, mask_of
@@ -55,6 +60,7 @@ class Workspace:
         self._recordings, self.start = [self.reference], Placement(History())
         self._routes: dict[tuple[Program, Program], ModelPair] = {}
         self._route_of = weakref.WeakKeyDictionary[Batch, ModelPair]()
+        self._results: dict[Tape, Any] = {}
         self._rescalings: dict[str, Rescaling] = {}
         self._programs = weakref.WeakKeyDictionary[Edit, dict[Program, Program]]()
         self._last: tuple[Placement, dict[ModelPair, ModelPair]] = self.start, {}
@@ -81,13 +87,19 @@ class Workspace:
 
     @contextlib.contextmanager
     def loaded(
-        self, data: Data, validation_data: Data, transform: Transform, sides: list[Side]
+        self,
+        data: Data,
+        validation_data: Data,
+        transform: Transform,
+        sides: list[Side],
+        for_a_verdict: bool = False,
     ) -> Iterator[None]:
         """`sides` are those to hold out. All ranks must do the same in this block."""
+        self.samples.is_for_a_verdict = for_a_verdict
         read = functools.partial(batches, self.reference.model, transform=transform)
         given = read(data), None if validation_data is None else read(validation_data)
         with ranks.together(device_of(self._recordings[-1].model)), self.store:
-            self.samples.load(*given, sides, self.start.history.fitted_on, self._accepts)
+            self.samples.load(*given, sides, self.start.history.fitted_on, self.accepts)
             yield
 
     @functools.cached_property
@@ -136,6 +148,17 @@ class Workspace:
             self.store.put(key, outputs)
         return outputs
 
+    def result(self, batch: Batch, outputs: list[Tensor]) -> Any:
+        """The outputs on the CPU, in the float model's kind of result."""
+        replay, outputs = self.route(batch).reference, [y.cpu() for y in outputs]
+        if len(outputs) != len(replay.outputs):
+            return outputs
+        if replay.tape not in self._results:
+            self._results[replay.tape] = result_of(self.reference.model, batch.load(), replay.tape)
+        given = {x.position: y for x, y in zip(replay.outputs.values(), outputs, strict=True)}
+        positions = itertools.count()
+        return map_tensors(self._results[replay.tape], lambda y: given.get(next(positions), y))
+
     def replaying(self, placement: Placement) -> Run:
         return lambda batch: self.pair(placement, self.route(batch)).quantized.run(batch.load())
 
@@ -159,13 +182,20 @@ class Workspace:
         recordings = {program: self.quantized.examples[program] for program in programs}
         return (written_back if keeps_kind else placed)(self.source, recordings, placement)
 
+    def graph(self, placement: Placement | None) -> GraphModel:
+        """On the first route. Without a placement, the float model's."""
+        recordings = self.reference if placement is None else self.quantized
+        program = recordings(self.samples.first)
+        return as_graph(program, recordings.examples[program], placement)
+
     def _route(self, inputs: Inputs) -> ModelPair:
         if (key := (self.reference(inputs), self.quantized(inputs))) not in self._routes:
             self._routes[key] = ModelPair(*key)
             self._routes[key].find_rescalings(inputs, self._rescalings)
         return self._routes[key]
 
-    def _accepts(self, part: Inputs) -> bool:
+    def accepts(self, part: Inputs) -> bool:
+        """Whether the models take a part of a batch, as they did the first batch."""
         for recordings in self._recordings:
             recordings(self.samples.first)
         with ignoring(ExtractionError):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from ..analysis import TASKS
 from ..deploy.runtimes import NAMES as RUNTIMES
 from ..deploy.runtimes import PROCESSORS
 from ..errors import ExtractionError, suggest
@@ -17,9 +18,8 @@ MAX_ELEMENTS = 2**26
 
 _COMMANDS = {
     "ship": (
-        "Take a model to a proved ONNX file, for a runtime and an accuracy.",
-        "timm:mobilenetv2_100 --pretrained --quantize int8 --data images --runtime onnxruntime "
-        "--agreement 0.93 --output model.onnx",
+        "Write the fastest ONNX file that meets an accuracy, and prove it.",
+        "timm:mobilenetv2_100 --pretrained --data images --agreement 0.93 --output model.onnx",
     ),
     "quantize": (
         "Quantize a float model where a runtime fuses it, and calibrate it.",
@@ -58,8 +58,8 @@ _COMMANDS = {
     ),
     "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
 }
-_NEEDED = dict.fromkeys(("extract", "calibrate", "export"), ("output",)) | dict.fromkeys(
-    ("quantize", "retarget", "ship"), ("runtime", "output")
+_NEEDED = dict.fromkeys(("extract", "calibrate", "export", "ship"), ("output",)) | dict.fromkeys(
+    ("quantize", "retarget"), ("runtime", "output")
 )
 
 
@@ -96,11 +96,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for flag in _NEEDED.get(options.command, ()):
         if getattr(options, flag) is None:
             raise ExtractionError(f"{options.command} needs --{flag}.")
-    if options.command == "ship" and (options.agreement is None) == (options.output_sqnr is None):
-        raise ExtractionError("ship needs one target: --agreement or --output-sqnr.")
+    targets = (getattr(options, key, None) for key in ("agreement", "output_sqnr", "max_drop"))
+    if options.command == "ship" and sum(x is not None for x in targets) != 1:
+        raise ExtractionError("ship needs one target: --agreement, --output-sqnr or --max-drop.")
     options.has_data = options.data is not None or "dataset" in options.sections
-    if options.command == "quantize" and not options.has_data:
-        raise ExtractionError("quantize needs --data: the ranges come from real samples.")
+    if options.command in ("quantize", "ship") and not options.has_data:
+        raise ExtractionError(f"{options.command} needs --data: the ranges come from real samples.")
     if options.command == "quantize" and options.quantize not in (None, "int8"):
         raise ExtractionError("quantize takes --weight-bits 8 or 4, in place of --quantize.")
     if options.quantize in ("int8", "w4a8") and "output" in options and not options.has_data:
@@ -136,6 +137,10 @@ def share(text: str) -> float:
     if not 0 < number <= 1:
         raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a share like 0.95 or 95%")
     return number
+
+
+def drop(text: str) -> float:
+    return 0.0 if float(text.removesuffix("%")) == 0 else share(text)
 
 
 def decibels(text: str) -> float:
@@ -222,7 +227,7 @@ def _add_common(parser: argparse.ArgumentParser) -> None:
     add("--input-shape", type=shape, metavar="SHAPE", help=what)
     what = "a folder of images, a file of tensors, or text for an hf: model"
     add("--data", type=path, metavar="PATH", help=what)
-    what = "use at most this many, spread over the data (default 128)"
+    what = "use at most this many, spread over the data (default 128, and 2048 for ship)"
     add("--samples", type=count, metavar="N", help=what)
     add("--batch-size", type=count, metavar="N", help="default 8")
 
@@ -253,14 +258,25 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
         what = "4 is for linear layers, in groups (default 8)"
         add("--weight-bits", type=count, choices=[8, 4], default=8, help=what)
     if name in ("quantize", "retarget", "ship"):
-        add("--runtime", choices=RUNTIMES)
+        what = "by default, those that are installed compete"
+        add("--runtime", choices=RUNTIMES, help=what if name == "ship" else None)
         add(
             "--output", type=path, metavar="FILE", help="ONNX" if name == "ship" else "a checkpoint"
         )
     if name == "ship":
-        add("--agreement", type=share, metavar="SHARE", help="with the float model's top class")
-        add("--output-sqnr", type=decibels, metavar="DB", help="for a model that is no classifier")
-        add("--html", type=path, metavar="FILE", help="also write a page with every step's report")
+        add("--agreement", type=share, metavar="SHARE", help="with the float model, in its task")
+        what = "what is to agree; by default, classes or pixels where the outputs show that"
+        add("--task", choices=TASKS, help=what)
+        what = "of top-1 accuracy, for data with labels, as in a folder for each class"
+        add("--max-drop", type=drop, metavar="SHARE", help=what)
+        add("--outputs", nargs="+", metavar="NAME", help="those to keep; by default, all")
+        add("--output-sqnr", type=decibels, metavar="DB", help="for each part of each output")
+        add(
+            "--html",
+            type=path,
+            metavar="FILE",
+            help="also write a page of the candidates and the changes",
+        )
     if name in ("quantize", "retarget", "export", "ship"):
         what = "where the file will run (default: any, which is right on all)"
         add("--processor", choices=PROCESSORS, default="any", help=what)

@@ -149,9 +149,9 @@ def _retarget(job: Job) -> Report:
 
 
 def _ship(job: Job) -> Report:
-    from .ship import ship
+    from .ship import run_ship
 
-    return ship(job)
+    return run_ship(job)
 
 
 def _shown(job: Job, title: str) -> Any:

@@ -16,12 +16,14 @@ from ..support import ranks
 from ..support.trees import map_tensors, tensors_in
 from . import hugging_face
 from .config import construct, locate, split
-from .images import ImageFolder, ProcessedImages
+from .images import ImageFolder, ProcessedImages, classes_of
 from .models import image_channels, preprocessing
-from .tensor_data import tensor_dataset
+from .tensor_data import labels_in, tensor_dataset
 from .text import Lines, is_text, token_runs
 
 _SAMPLES, _BATCH = 128, 8
+_SAMPLES_TO_SHIP = 2048
+"""Most of them only judge, which is cheap."""
 
 
 class Batches:
@@ -36,8 +38,9 @@ class Batches:
         exactly: int | None = None,
     ) -> None:
         """With `exactly`, every batch has that many samples, and what is left over is not used."""
-        self.model, self.device, self.limit = model, device, options.samples or _SAMPLES
-        self.dataset = _dataset(options, model, shape)
+        self.model, self.device, self.limit = model, device, _limit(options)
+        self.dataset = self._whole = _dataset(options, model, shape)
+        self._path = options.data
         self.asked = None if is_text(options.data) else options.input_shape
         own = isinstance(self.dataset, Lines | ProcessedImages)
         collating = {"collate_fn": self.dataset.collate} if own else {}
@@ -65,6 +68,20 @@ class Batches:
         size = len(self.dataset) if isinstance(self.dataset, Subset) else self.limit
         return math.ceil(size / self.arguments["batch_size"])
 
+    def labelled(self) -> Iterator[tuple[Any, Any]]:
+        """Each batch with its classes: by their folders, from their file, or as a dataset gives."""
+        labels = None
+        if isinstance(self._whole, ImageFolder | ProcessedImages):
+            labels = classes_of(self._whole.paths)
+        elif self._path is not None and not is_text(self._path):
+            labels = labels_in(self._path)
+        if labels is None:
+            return self._from(self.dataset, with_labels=True)
+        if len(labels) != len(self._whole) or self.arguments.get("shuffle"):
+            raise ExtractionError("--max-drop needs one label for each sample, and no shuffling.")
+        parts = labels[self.dataset.indices].split(self.arguments["batch_size"])
+        return zip(self, parts, strict=False)
+
     def share(self) -> Iterator[Any]:
         """This rank's batches. It loads no others, unless there are too few to go round."""
         if not isinstance(self.dataset, Subset) or len(self) < ranks.size():
@@ -85,13 +102,14 @@ class Batches:
                     f"{text_of(self.asked[1:])}. Resize the data, or leave the flag out."
                 )
 
-    def _from(self, dataset: Any) -> Iterator[Any]:
+    def _from(self, dataset: Any, with_labels: bool = False) -> Iterator[Any]:
         loader = construct("the dataloader", self.loader, {"dataset": dataset, **self.arguments})
         try:
             for number, batch in zip(range(len(self)), loader, strict=False):
-                batch = batch[0] if isinstance(batch, list | tuple) else batch
+                batch, *labels = batch if isinstance(batch, list | tuple) else [batch]
                 self._check(number, tensors_in(batch))
-                yield as_inputs(self.model, map_tensors(batch, lambda x: x.to(self.device)))
+                inputs = as_inputs(self.model, map_tensors(batch, lambda x: x.to(self.device)))
+                yield (inputs, *labels[:1]) if with_labels and labels else inputs
         except Exception as error:  # From a worker, its message has a traceback in front.
             last = str(error).strip().rpartition("\n")[2].rpartition("ExtractionError: ")[2]
             ours = isinstance(error, ExtractionError)
@@ -105,6 +123,12 @@ def as_inputs(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Tensor | dict) and hugging_face.is_pretrained_model(model):
         return hugging_face.as_inputs(model, batch)
     return batch
+
+
+def _limit(options: argparse.Namespace) -> int:
+    """With --validation-data, that judges, and all of --data would be fitted."""
+    judges = options.command == "ship" and options.validation_data in (None, options.data)
+    return options.samples or (_SAMPLES_TO_SHIP if judges else _SAMPLES)
 
 
 def _dataset(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] | None) -> Any:
@@ -127,7 +151,7 @@ def _text(options: argparse.Namespace, model: nn.Module, shape: tuple[int, ...] 
         raise ExtractionError(f"{options.data} is text, which is for hf: models that take tokens.")
     if hugging_face.is_text_encoder(model):
         return Lines(model, options.data, options.input_shape and options.input_shape[-1])
-    length, count = shape[-1] if shape else hugging_face.TOKENS, options.samples or _SAMPLES
+    length, count = shape[-1] if shape else hugging_face.TOKENS, _limit(options)
     return TensorDataset(token_runs(model, options.data, length, count))
 
 

@@ -1,6 +1,7 @@
 """A folder of images as a dataset."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -103,6 +104,17 @@ class ProcessedImages(torch.utils.data.Dataset[Image.Image]):
 
     def collate(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         return self.process(images, keep_size=bool(self.size))
+
+
+def classes_of(paths: Sequence[Path]) -> Tensor:
+    """From the folder of each image: its number, or else its place in the alphabet."""
+    root = Path(os.path.commonpath([path.parent for path in paths]))
+    if any(path.parent == root for path in paths):
+        raise ExtractionError(f"--max-drop needs a folder for each class, and {root} holds images.")
+    names = [path.relative_to(root).parts[0] for path in paths]
+    places = {name: place for place, name in enumerate(sorted(set(names)))}
+    are_numbers = all(name.isdecimal() for name in places)
+    return torch.tensor([int(name) if are_numbers else places[name] for name in names])
 
 
 def normalised(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..deploy.torch_export import capture_program
 from ..extract.block import Block
 from ..extract.extraction import program_of
-from ..ir.node import Node
+from ..ir.program import Program
 from ..ir.selection import select
 from ..report import Report, Row
 from ..support.files import replacing, write_whole
@@ -96,28 +96,26 @@ def write_onnx(model: Model, job: Job, **settings: Any) -> None:
     from ..deploy.onnx_file import export_onnx
 
     example, options = job.example, job.options
-    whole = select(program_of(model, example), [""], [""])
+    whole = select(program := program_of(model, example), [""], [""])
     inputs = list(whole.inputs)
-    axes = _axes_of_each(whole.inputs, job.dynamic_axes, tensors_in(example)[0].shape)
     export_onnx(
         model,
         example,
         in_its_folder(options.output),
         input_names=inputs,
         output_names=[f"{name}_out" if name in inputs else name for name in whole.outputs],
-        dynamic_axes=axes or None,
+        dynamic_axes=dynamic_axes(program, job) or None,
         runtime=options.runtime,
         processor=options.processor,
         **settings,
     )
 
 
-def _axes_of_each(
-    inputs: dict[str, Node], axes: dict[int, str], first: torch.Size
-) -> dict[str, dict[int, str]]:
+def dynamic_axes(program: Program, job: Job) -> dict[str, dict[int, str]]:
     """The first input's axes are also those of the same size in the others, such as its mask."""
     found: dict[str, dict[int, str]] = {}
-    for name, node in inputs.items():
+    axes, first = job.dynamic_axes, tensors_in(job.example)[0].shape
+    for name, node in select(program, [""], [""]).inputs.items():
         shape, prefix = node.shape or (), "decoder_" if name.startswith("decoder_") else ""
         for axis, label in axes.items():
             places = axis + len(shape) - len(first), axis

@@ -17,7 +17,6 @@ def quantize(
     scheme: str,
     model_type: Any = None,
     preset: Any = None,
-    load: Any = None,
     **settings: Any,
 ) -> nn.Module:
     """A copy with 8-bit activations, and weights of 8 bits ("int8") or 4 ("w4a8") per channel."""
@@ -39,14 +38,12 @@ def quantize(
         "advanced_parameters": advanced,
     }
     try:
-        return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches, load), **options)
+        return nncf.quantize(wrappable(clone(model)), nncf.Dataset(batches), **options)
     except Exception as error:
         raise ExtractionError(f"NNCF cannot quantize this model: {error!r}") from error
 
 
-def quantize_for_runtimes(
-    model: nn.Module, batches: Any, scheme: str, load: Any = None
-) -> nn.Module:
+def quantize_for_runtimes(model: nn.Module, batches: Any, scheme: str) -> nn.Module:
     """Activations may be asymmetric, and a model with layer norms gets SmoothQuant.
 
     Ranges are the true extremes, to be clipped by the step "ranges". NNCF's own are the means of
@@ -60,7 +57,7 @@ def quantize_for_runtimes(
     )
     extremes = {"activations_range_estimator_params": RangeEstimatorParametersSet.MINMAX}
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED, load, **extremes)
+    return quantize(model, batches, scheme, kind, nncf.QuantizationPreset.MIXED, **extremes)
 
 
 @contextlib.contextmanager

@@ -23,10 +23,7 @@ _LABELS = ("labels", "label", "targets", "target", "y")
 
 def tensor_dataset(model: nn.Module, shape: tuple[int, ...] | None, /, path: str | Path) -> Any:
     """Of every input in the file, without its labels. Several inputs go by name."""
-    path = Path(path)
-    remedy = "Data must be plain tensors: save it as torch.save(samples, path)."
-    is_numpy = path.suffix.lower() in (".npy", ".npz")
-    content = np.load(path) if is_numpy else read_tensors(path, remedy=remedy)
+    content = _content(path := Path(path))
     find = _by_name if isinstance(content, Mapping) else _by_position
     (name, first), *others = find(content, model, path).items()
     inputs: Any = {name: _as_input(_samples(_parts(first, path), model, shape), model, shape)}
@@ -42,6 +39,25 @@ def tensor_dataset(model: nn.Module, shape: tuple[int, ...] | None, /, path: str
                 f"and {len(inputs[other])} of {other!r}."
             )
     return StackDataset(**inputs)
+
+
+def labels_in(path: Path) -> Tensor:
+    """Under a name such as "labels", or as the second of two tensors."""
+    if isinstance(content := _content(path), Mapping):
+        found = [content[key] for key in _LABELS if key in content]
+    else:
+        found = list(content[1:]) if isinstance(content, list | tuple) and len(content) == 2 else []
+    if not found:
+        raise ExtractionError(
+            f"--max-drop needs labels, and {path} has none. Save them as 'labels'."
+        )
+    return torch.as_tensor(found[0])
+
+
+def _content(path: Path) -> Any:
+    remedy = "Data must be plain tensors: save it as torch.save(samples, path)."
+    is_numpy = path.suffix.lower() in (".npy", ".npz")
+    return np.load(path) if is_numpy else read_tensors(path, remedy=remedy)
 
 
 def _parameters(model: nn.Module) -> dict[str, bool]:

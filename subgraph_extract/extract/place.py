@@ -2,24 +2,28 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import ExtractionError
+from ..errors import ExtractionError, quoted
 from ..frontends import result_of
 from ..frontends.sandbox import positional_names
 from ..ir.graph_model import GraphModel
 from ..ir.grid import Grid
+from ..ir.node import Tape
 from ..ir.program import Program
+from ..ir.rewriter import Rewriter
 from ..ir.selection import select
 from ..support.data import ordered_inputs
 from ..support.inputs import Inputs, Model, Signature, as_arguments
 from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import EXAMPLE, copy_of, unwrap
 from ..support.state import grad_mode, under
+from ..support.trees import map_tensors
 from .extraction import program_without_branches, source_of
 from .placement import Edge, Edit, Entry, History, Placement
 from .placing import edited
@@ -71,8 +75,24 @@ def written_back(model: Model, recordings: Examples, placement: Placement) -> An
     return result
 
 
-def as_graph(program: Program, example: Inputs, placement: Placement | None = None) -> GraphModel:
-    """It shares no memory with the program's source."""
+def only_outputs(
+    program: Program, example: Inputs, names: list[str]
+) -> tuple[GraphModel, list[str]]:
+    """A model that computes only these, with `None` for the rest. Also their names, in order."""
+    known = list(select(program, [""], [""]).outputs)
+    for name in (x for x in names if x not in known):
+        raise ExtractionError(f"The model has no output {name!r}. It gives {quoted(known)}.")
+    kept = [position for position, name in enumerate(known) if name in names]
+    return as_graph(program, example, None, kept), [known[position] for position in kept]
+
+
+def as_graph(
+    program: Program,
+    example: Inputs,
+    placement: Placement | None = None,
+    outputs: list[int] | None = None,
+) -> GraphModel:
+    """It shares no memory with the program's source. It keeps the `outputs` at these positions."""
     source = source_of(program)
     placement = placement or Placement(History.of(source))
     cut = select(program, [""], [""]).cuts()[0]  # It refuses what cannot be replayed.
@@ -81,9 +101,23 @@ def as_graph(program: Program, example: Inputs, placement: Placement | None = No
     inputs = ordered_inputs(source, example)
     signature = Signature.of(argument_names(source), as_arguments(example), inputs)
     tape = functools.reduce(edited, placement.edits or [Edit()], program).tape
-    graph = GraphModel(tape, signature, sizes, result_of(source, example, program.tape))
-    placement.history.attach_to(graph)
+    result, positions = result_of(source, example, program.tape), itertools.count()
+    if outputs is not None:
+        tape = _pruned(tape, outputs)
+        result = map_tensors(result, lambda y: y if next(positions) in outputs else None)
+    placement.history.attach_to(graph := GraphModel(tape, signature, sizes, result))
     return graph
+
+
+def _pruned(tape: Tape, outputs: list[int]) -> Tape:
+    """It uses `tape` up."""
+    root, rewriter = tape.calls[""], Rewriter()
+    tape.outputs = [tape.outputs[position] for position in outputs]
+    root.outputs = root.outputs and tape.outputs
+    root.output_names = root.output_names and [root.output_names[position] for position in outputs]
+    for node in tape.nodes:
+        rewriter.copy(node)
+    return rewriter.tape(tape, keeps_layers=False)
 
 
 def argument_names(model: nn.Module) -> list[str]:

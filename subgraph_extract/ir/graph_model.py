@@ -3,7 +3,7 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -57,10 +57,13 @@ class GraphModel(TapeModule):
     def give_results_like(self, result: Any) -> None:
         self._result = map_tensors(result, lambda y: y.new_empty(0))
 
+    def result_maker(self) -> Callable[[Iterable[Tensor]], Any]:
+        """Puts any tensors into its kind of result. It keeps nothing else of the model."""
+        return functools.partial(_filled, self._result)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self._run(self.input_signature.tensors(args, kwargs), _check_value)
-        count, tensors = len(self._tape.outputs), iter(outputs)
-        result = map_tensors(self._result, lambda _: next(tensors))
+        count, result = len(self._tape.outputs), _filled(self._result, outputs)
         if not (numbers := dict(zip(self._tape.numbers, outputs[count:], strict=True))):
             return result
         positions = itertools.count()
@@ -142,6 +145,11 @@ class GraphModel(TapeModule):
         else:
             owner.register_buffer(name, tensor)
         self._held[node.index] = node.name.split(".")
+
+
+def _filled(result: Any, outputs: Iterable[Tensor]) -> Any:
+    tensors = iter(outputs)
+    return map_tensors(result, lambda _: next(tensors))
 
 
 def _decoded(spec: codec.Json) -> tuple[Tape, Signature, Sizes]:

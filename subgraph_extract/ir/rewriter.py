@@ -87,11 +87,11 @@ class Rewriter:
         sizes = {self[node]: fixed for node, fixed in old.sizes.items()}
         return dataclasses.replace(old, nodes=nodes, inputs=inputs, outputs=outputs, sizes=sizes)
 
-    def tape(self, old: Tape) -> Tape:
-        """It keeps the module calls, and the layers that no output needs."""
+    def tape(self, old: Tape, keeps_layers: bool = True) -> Tape:
+        """It keeps the module calls, and by default the layers that no output needs."""
         ends = self.mapped((old.inputs, old.outputs, old.guards, old.numbers))
         layers = [self[x] for x in old.nodes if x.kind in ops.LAYERS and x.depends]
-        kept = ancestors([*leaves(ends), *layers], lambda _: False)
+        kept = ancestors([*leaves(ends), *layers * keeps_layers], lambda _: False)
         origins = [self._origins[node.index] for node in kept]
         self._renumber(kept)
 

@@ -107,6 +107,18 @@ def calibrated(
     return placement.then(edit, fitted_on=fitted_on, is_calibrated=is_calibrated), rows + range_rows
 
 
+def calibrated_if_better(
+    workspace: Workspace, placement: Placement, journal: Journal, progress: bool
+) -> tuple[Placement, Report]:
+    """New scales and ranges cost time, and pay where bits are few."""
+    grids = [(x.role, x.quantizer.grid) for x in workspace.program(placement).quantizers.values()]
+    narrow = {role for role, grid in grids if grid and grid.bits < 7}
+    extra = {"activation": "ranges", "weight": "scales"}
+    steps = [*(step for role, step in extra.items() if role in narrow), "rounding", "bias"]
+    better, rows = calibrated(workspace, placement, steps, None, journal, progress)
+    return if_better(workspace, {x: workspace.replaying(x) for x in (placement, better)}, rows)
+
+
 def if_better(
     workspace: Workspace, runs: dict[Placement, Run], rows: list[Row]
 ) -> tuple[Placement, Report]:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from ..analysis.outputs import warn_if_few
 from ..analysis.positions import MaskFunction
 from ..analysis.samples import Side
 from ..analysis.workspace import Workspace
@@ -20,14 +19,13 @@ from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
 from ..support.state import measuring
 from .activations import ActivationPlan
-from .calibrate import calibrated, if_better
+from .calibrate import calibrated_if_better
 from .float_weights import FloatWeights
 from .journal import Journal
 from .smoothing import smoothing_gains
 
-_STEPS = {8: ("rounding", "bias"), 4: ("scales", "rounding", "bias")}
-"""By the weights' bits."""
-_PRODUCTS_STAY = "a product of two activations gains no time in integers"
+_STAY = dict.fromkeys(ACTIVATION_PRODUCTS, "a product of two activations gains no time in integers")
+_STAY["embedding_bag"] = "no runtime sums rows of integers"
 
 
 @on_out_of_memory("the size of each batch")
@@ -50,20 +48,18 @@ def quantize(
     measure the accuracy.
     """
     check_processor(processor)
-    check_choice("weight_bits", weight_bits, tuple(_STEPS))
+    check_choice("weight_bits", weight_bits, (8, 4))
     fusion = runtimes.named(runtime).fusion_on(processor)
     workspace = Workspace(model, model, mask, without_branches=True)
     with workspace.loaded(data, None, transform, [Side.JUDGE, Side.CHOOSE]):
         quantization = Quantization(workspace, runtime, fusion, weight_bits)
         rounded, journal = quantization.run(progress), Journal(None, workspace)
-        better, rows = calibrated(workspace, rounded, _STEPS[weight_bits], None, journal, progress)
-        kept, _ = if_better(workspace, {x: workspace.replaying(x) for x in (rounded, better)}, rows)
+        kept, _ = calibrated_if_better(workspace, rounded, journal, progress)
         result = workspace.model(kept)
         meter = workspace.score(workspace.calling(result), workspace.samples.validation_batches())
         report = quantization.report(kept)
         report.summary |= {"processor": processor} | meter.summary()
         report.summary |= workspace.samples.measured_on()
-    warn_if_few(report.summary, "data")
     vars(result)["quantization_report"] = report
     return result
 
@@ -90,8 +86,9 @@ class Quantization:
             raise ExtractionError(f"The model has nothing to quantize: {why}.")
         if bits == 4 and not any(map(self.weights.group_size, self.layers)):
             raise ExtractionError(
-                f"{runtime} has 4-bit kernels only for linear layers whose inputs are a multiple "
-                f"of {min(fusion.group_sizes)}, and the model has none. Use weight_bits=8."
+                f"{runtime} has 4-bit kernels only for linear layers whose inputs are a "
+                f"larger multiple of {min(fusion.group_sizes)}, and the model has none. "
+                "Use weight_bits=8."
             )
 
     def run(self, progress: bool) -> Placement:
@@ -115,6 +112,14 @@ class Quantization:
         rows = list(self._rows(placement))
         integer_layers = sum(row["integer"] for row in rows)
         return Report(rows, runtime=self.runtime, integer_layers=integer_layers)
+
+    def changes(self, placement: Placement) -> Iterator[Row]:
+        """The report's rows, in the form that `retarget` has."""
+        for row in self._rows(placement):
+            kinds = [f"{row['bits']}-bit weights", f"{row['input']} input", "smoothed"]
+            change = ", ".join(kinds[: 2 + row["smoothed"]]) if row["integer"] else "left float"
+            reason = row["reason"] or f"{self.runtime} has an integer kernel for it"
+            yield {"name": row["name"], "label": row["name"], "change": change, "reason": reason}
 
     def _placed(self, gains: dict[str, Tensor], progress: bool) -> Placement:
         workspace, rescalings = self.workspace, {k: Rescaling(1 / x) for k, x in gains.items()}
@@ -144,8 +149,8 @@ class Quantization:
             yield _row(name, match.node.kind, reason, *facts, name in placement.history.rescalings)
         for name, reason in program.skipped.items():
             yield _row(name, "skipped", reason)
-        for node in (x for x in program.tape.nodes if role_of(x) in ACTIVATION_PRODUCTS):
-            yield _row(label_of(program.tape, node), node.kind, _PRODUCTS_STAY)
+        for node in (x for x in program.tape.nodes if role_of(x) in _STAY):
+            yield _row(label_of(program.tape, node), node.kind, _STAY[node.kind])
 
 
 def _row(

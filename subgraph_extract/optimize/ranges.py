@@ -90,7 +90,7 @@ class RangeFitter:
         samples, found = self.workspace.samples, []
         usual = sum(x.foreseen for x in self.histograms.values()) / samples.count(Side.FIT)
         ends = [(name, side) for name in grids for side in (0, 1)]
-        for batch in samples.on(Side.CHOOSE, Side.JUDGE):
+        for batch in samples.on(*samples.spare_sides):
             before, after = (self._clipping(grids, batch, x) for x in ([], ends))
             probe = self.probes[self.workspace.route(batch)]
             triples = zip(probe.replay.outputs.values(), after, before, strict=True)

@@ -1,125 +1,231 @@
-"""The accuracies that `recover` can aim at, and how far a model is from one."""
+"""What `recover` and `ship` aim at: the score to expect of a model, and the verdict on it.
+
+Expectations guide the search, and come from the samples that choose. Verdicts are counted on those
+that judge, which nothing else has seen.
+"""
 
 import math
-import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
-from scipy import stats
 from torch import Tensor, nn
 
-from ..analysis.outputs import Output, OutputMeter
-from ..analysis.positions import counted
-from ..analysis.samples import Batch
+from ..analysis.confidence import Ratio
+from ..analysis.outputs import OutputMeter
+from ..analysis.parts import split_parts
+from ..analysis.samples import Batch, Side
+from ..analysis.sqnr import SQNRMeter
 from ..analysis.workspace import Run, Workspace
 from ..errors import ExtractionError
-from ..extract.extraction import source_of
-from ..extract.placement import Placement
 from ..support import ranks
 from ..support.models import clone, set_eval
 from ..support.state import grad_mode, under
 
-_AGREEMENT_CONFIDENCE, _SQNR_CONFIDENCE = 0.85, 0.99
-"""Confidence level of each lower bound."""
-_RIVALS, _NEIGHBOURS, _MOST_ROWS, _RESAMPLES = 5, 16, 2048, 500
-Outputs = list[list[Tensor]]
-Meters = list[OutputMeter]
-Estimate = tuple[float, float]
-"""The best guess, and its lower bound."""
+_FIRST_RISK = 0.04
+"""That the first bound is too high. The later ones share what that leaves of 5%."""
+MARGIN = 0.85
+"""The search aims at this share of the loss that is allowed, so that more samples would confirm."""
+Pairs = list[tuple[Batch, list[Tensor]]]
+"""Batches, each with a model's outputs."""
 
 
-class Score(NamedTuple):
+class Subject(NamedTuple):
+    """A model or a file."""
+
+    run: Run
+    module: Callable[[], nn.Module]
+    """Makes something for a user's metric to call."""
+
+
+class Verdict(NamedTuple):
+    word: str
+    """"reached", "likely" or "missed"."""
     value: float
-    """The best guess for new data. Higher is better."""
     least: float
-    """What it is at the least, given how few samples there are."""
+    samples: int
+    needed: int | None
+    """How many samples would settle a likely one."""
     meter: OutputMeter
+
+    def summary(self) -> dict[str, Any]:
+        facts = {"verdict": self.word, "reached": self.word == "reached"}
+        return facts | {
+            "score_after": self.value,
+            "score_at_least": self.least,
+            "samples_scored": self.samples,
+            "samples_needed": self.needed,
+        }
+
+    def doubt(self) -> str:
+        if self.word != "likely":
+            return ""
+        if self.needed is None:
+            return "the count is so near the target that no number of samples is likely to show it"
+        return f"too few samples to show it. About {self.needed:,} that are not fitted would"
 
 
 class Target:
-    """Models are called on the held-out samples, beside the float model."""
+    """A score is the least of some ratios, on a scale of the target's own. Higher is better."""
 
     name: str
-    goal: float
+    best = 1.0
+    """The float model's own score."""
     rounds = 7
-    """Of calibration. If none reaches the goal, one more is made with every change."""
+    """Of calibration, for `recover`."""
 
     def __init__(self, workspace: Workspace, goal: float) -> None:
-        self.workspace, self.goal = workspace, goal
-        self.batches = workspace.samples.validation_batches()
+        self.workspace, self.goal, self._verdicts = workspace, goal, 0
 
-    def score(self, placement: Placement, run: Run) -> Score:
-        outputs = list(map(run, self.batches))
-        pairs = zip(self.batches, outputs, strict=True)
-        meters = _gathered([x for pair in pairs for x in self._sample_by_sample(*pair)])
-        return Score(*self._estimate(placement, outputs, meters), OutputMeter(meters))
+    @property
+    def aim(self) -> float:
+        return self.best - MARGIN * (self.best - self.goal)
 
     def excess(self, value: float) -> float:
-        """The logarithm of how many times too large the error's power is, roughly."""
-        raise NotImplementedError
+        """The logarithm of how many times too large the error's power is for the aim, roughly."""
+        allowed = max(self.best - self.aim, 1e-9)
+        return 2 * math.log(max(self.best - value, allowed / 4) / allowed)
 
-    def obstacle(self) -> str:
-        """Why not even the float model could be shown to reach the goal, if so."""
-        return ""
+    def expect(self, subject: Subject) -> float:
+        return self.count(subject, Side.CHOOSE)[0]
+
+    def count(self, subject: Subject, side: Side) -> tuple[float, list[Ratio], OutputMeter]:
+        pairs = self._pairs(subject, side)
+        ratios, meter = (
+            self._ratios(pairs),
+            self.workspace.score(dict(pairs).__getitem__, dict(pairs)),
+        )
+        return min(self._scaled(x.value) for x in ratios), ratios, meter
+
+    def judge(self, subject: Subject) -> Verdict:
+        """Each call has a lower risk, as any of them could be the one to pass by chance."""
+        risk = (0.05 - _FIRST_RISK) / 2**self._verdicts if self._verdicts else _FIRST_RISK
+        self._verdicts += 1
+        value, ratios, meter = self.count(subject, Side.JUDGE)
+        least, samples = min(self._scaled(x.least(risk)) for x in ratios), len(ratios[0].terms)
+        if least >= self.goal and self.workspace.samples.can_judge:
+            return Verdict("reached", value, least, samples, None, meter)
+        if not value >= self.goal:
+            return Verdict("missed", value, least, samples, None, meter)
+        counts: list[Any] = [x.samples_to_show(self._unscaled(self.goal), risk) for x in ratios]
+        return Verdict(
+            "likely", value, least, samples, None if None in counts else max(counts), meter
+        )
+
+    def allowing(self, value: float) -> str:
+        """The target for which a model of this score would have been chosen."""
+        return f"an agreement of {math.floor(1000 - 1000 * (1 - value) / MARGIN) / 1000}"
 
     def facts(self) -> dict[str, Any]:
-        return {}
+        return {"target": f"{self.name} of {self.goal:.4g}", "task": None}
 
-    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
+    def figures(self, value: float, meter: OutputMeter, suffix: str = "") -> dict[str, Any]:
+        """Those of the outputs, where an agreement is that of the task."""
+        return meter.summary(suffix) | (
+            {f"agreement{suffix}": value} if self.name == "agreement" else {}
+        )
+
+    def _pairs(self, subject: Subject, side: Side) -> Pairs:
+        return [(x, subject.run(x)) for x in self.workspace.samples.validation_batches(side)]
+
+    def _ratios(self, pairs: Pairs) -> list[Ratio]:
         raise NotImplementedError
 
-    def _sample_by_sample(self, batch: Batch, actual: list[Tensor]) -> Iterator[OutputMeter]:
-        """Or all at once, if the outputs have no row for each."""
-        expected, described = self.workspace.expected(batch), self._described(batch)
-        has_rows = all(y.shape[:1] == (batch.size,) for y in (*actual, *expected))
-        for rows in [slice(n, n + 1) for n in range(batch.size)] if has_rows else [...]:
-            meter, mask = OutputMeter(), None if batch.mask is None else batch.mask[rows]
-            meter.add(described, [y[rows] for y in actual], [y[rows] for y in expected], mask)
-            yield meter
+    def _scaled(self, ratio: float) -> float:
+        return ratio
 
-    def _described(self, batch: Batch) -> dict[str, Output]:
-        return self.workspace.route(batch).reference.outputs
+    def _unscaled(self, score: float) -> float:
+        return score
 
 
 class Sqnr(Target):
+    """It must hold for each output, and for each part of one that differs in scale."""
+
     name = "output_sqnr"
 
-    def excess(self, value: float) -> float:
-        return (self.goal - value) * math.log(10) / 10
+    @property
+    def aim(self) -> float:
+        return self.goal - 10 * math.log10(MARGIN)
 
-    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
-        if (sqnr := OutputMeter(meters).sqnr) is None:
+    def excess(self, value: float) -> float:
+        return (self.aim - value) * math.log(10) / 10
+
+    def allowing(self, value: float) -> str:
+        return f"an output_sqnr of {math.floor(value - self.aim + self.goal)}"
+
+    def _ratios(self, pairs: Pairs) -> list[Ratio]:
+        found = defaultdict[Any, dict[str, tuple[float, float]]](dict)
+        for key, sample, meter in ranks.joined([x for pair in pairs for x in self._meters(*pair)]):
+            found[key][sample] = meter.signal, meter.noise
+        if not found:
+            raise ExtractionError(
+                "The model gives no floats, and so has no SQNR. Aim at agreement."
+            )
+        return [Ratio.of_energies(list(terms.values())) for terms in found.values()]
+
+    def _meters(self, batch: Batch, actual: list[Tensor]) -> Iterator[tuple[Any, str, SQNRMeter]]:
+        expected = self.workspace.expected(batch)
+        if [y.shape for y in actual] != [y.shape for y in expected]:
             raise ExtractionError("The two models' outputs cannot be compared. Pass a metric.")
-        each = [x.sqnr for x in meters if x.sqnr is not None and math.isfinite(x.sqnr)]
-        if len(each) < 2:
-            return sqnr, sqnr
-        error = statistics.stdev(each) / math.sqrt(len(each))
-        return sqnr, sqnr - float(stats.t.ppf(_SQNR_CONFIDENCE, len(each) - 1)) * error
+        outputs = self.workspace.route(batch).reference.outputs.items()
+        for (name, output), y, truth in zip(outputs, actual, expected, strict=True):
+            if not (truth.is_floating_point() and truth.numel()):
+                continue
+            has_rows, y = truth.shape[:1] == (batch.size,), y.to(truth.device)
+            parts = split_parts(y, truth)
+            for number, pair in enumerate([(y, truth), *parts] if parts[1:] else parts):
+                for row, sample in enumerate(batch.digests if has_rows else batch.digests[:1]):
+                    rows, meter = slice(row, row + 1) if has_rows else ..., SQNRMeter()
+                    mask = None if batch.mask is None else batch.mask[rows]
+                    meter.add(*(output.counted(x[rows], mask) for x in pair))
+                    yield (name, number), sample, meter
+
+    def _scaled(self, ratio: float) -> float:
+        """Within what JSON can hold."""
+        return 10 * math.log10(min(max(ratio, 1e-30), 1e30))
+
+    def _unscaled(self, score: float) -> float:
+        return 10 ** (score / 10)
 
 
 class Metric(Target):
+    """The user's own, on their own data. It has no bound, and so needs no margin."""
+
     name, rounds = "metric", 5
 
     def __init__(self, workspace: Workspace, metric: Callable[[Any], float], drop: float) -> None:
-        self.metric, self.max_drop, self.values = metric, drop, dict[Placement, float]()
-        self.of_float = self._call(workspace.reference.model)
-        super().__init__(workspace, self.of_float - drop)
+        self.metric, self.values = metric, dict[Any, float]()
+        self.best = self._call(workspace.reference.model)
+        super().__init__(workspace, self.best - drop)
 
-    def excess(self, value: float) -> float:
-        return _excess(self.of_float - value, self.max_drop)
+    @property
+    def aim(self) -> float:
+        return self.goal
+
+    def expect(self, subject: Subject) -> float:
+        if subject.module not in self.values:
+            self.values[subject.module] = self._call(subject.module())
+        return self.values[subject.module]
+
+    def count(self, subject: Subject, side: Side) -> tuple[float, list[Ratio], OutputMeter]:
+        batches = self.workspace.samples.validation_batches(side)
+        return self.expect(subject), [], self.workspace.score(subject.run, batches)
+
+    def judge(self, subject: Subject) -> Verdict:
+        value, _, meter = self.count(subject, Side.JUDGE)
+        return Verdict("reached" if value >= self.goal else "missed", value, value, 0, None, meter)
+
+    def allowing(self, value: float) -> str:
+        return f"a max_drop of {1.01 * (self.best - value):.3g}"
 
     def facts(self) -> dict[str, Any]:
-        return {"float_metric": self.of_float, "metric_calls": 1 + len(self.values)}
-
-    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
-        if placement not in self.values:
-            self.values[placement] = self._call(source_of(self.workspace.model(placement)))
-        return self.values[placement], self.values[placement]
+        return super().facts() | {"float_metric": self.best, "metric_calls": 1 + len(self.values)}
 
     @under(grad_mode(False))
     def _call(self, model: nn.Module) -> float:
-        value = self.metric(_copy_in_eval_mode(model))
+        """It gets a copy, which it may change."""
+        set_eval(list((copy := clone(model)).modules()))
+        value = self.metric(copy)
         try:
             number = float(value)
         except (TypeError, ValueError, RuntimeError):
@@ -127,132 +233,3 @@ class Metric(Target):
         if math.isnan(number):
             raise ExtractionError(f"metric must return one number, and it gave {value!r}.")
         return ranks.gather(number)[0]
-
-
-class Agreement(Target):
-    """A class flips where the error exceeds the float model's margin. Flips are too rare to count
-    on a few samples. But margins are known for all of them, and errors for those held out. So each
-    sample is tried with the errors of the held-out ones whose margins are nearest its own.
-    """
-
-    name = "agreement"
-
-    def __init__(self, workspace: Workspace, goal: float) -> None:
-        super().__init__(workspace, goal)
-        found = (self._logits(x, workspace.expected(x)) for x in workspace.samples.batches)
-        self.logits = _joined([{k: _best(y).values for k, y in x.items()} for x in found])
-
-    def excess(self, value: float) -> float:
-        return _excess(1 - value, 1 - self.goal)
-
-    def obstacle(self) -> str:
-        for logits in self.logits.values():
-            if _expected_agreement(logits, logits, torch.zeros_like(logits))[1] < self.goal:
-                return f"{len(logits)} samples are too few to show so high an agreement"
-        return ""
-
-    def _logits(self, batch: Batch, outputs: list[Tensor]) -> dict[str, Tensor]:
-        pairs = zip(self._described(batch).items(), outputs, strict=True)
-        return {name: counted(y, batch.mask).float().cpu() for (name, x), y in pairs if x.is_logits}
-
-    def _estimate(self, placement: Placement, outputs: Outputs, meters: Meters) -> Estimate:
-        summary = OutputMeter(meters).summary()
-        if "agreement" not in summary:
-            raise ExtractionError(
-                "The model has no output of class scores, so there is no agreement. "
-                "Aim at output_sqnr, or at a metric of your own."
-            )
-        low, high = summary["agreement_interval"]
-        if not self.logits or summary["agreement_count"] > _MOST_ROWS:
-            return summary["agreement"], low
-        theirs, errors = list[dict[str, Tensor]](), list[dict[str, Tensor]]()
-        for batch, actual in zip(self.batches, outputs, strict=True):
-            expected = self._logits(batch, self.workspace.expected(batch))
-            best = {key: _best(y) for key, y in expected.items()}
-            ours = {k: y.gather(1, best[k].indices) for k, y in self._logits(batch, actual).items()}
-            theirs.append({key: x.values for key, x in best.items()})
-            errors.append({key: ours[key] - x.values for key, x in best.items()})
-        judged, moved = _joined(theirs), _joined(errors)
-        value, least = min(_expected_agreement(self.logits[k], judged[k], moved[k]) for k in judged)
-        return min(value, high), min(least, high)
-
-
-def chosen_target(
-    agreement: Any, output_sqnr: Any, metric: Any, max_drop: Any
-) -> Callable[[Workspace], Target]:
-    """The arguments are checked at once, before any data is read."""
-    if sum(x is not None for x in (agreement, output_sqnr, metric)) != 1:
-        raise ExtractionError("Name one target: agreement, output_sqnr, or metric with max_drop.")
-    if (metric is None) != (max_drop is None):
-        raise ExtractionError("metric and max_drop go together: a score, and how far it may fall.")
-    if agreement is not None:
-        _check("agreement", agreement, "a share above 0, up to 1, such as 0.95", 1e-9, 1)
-        return lambda workspace: Agreement(workspace, agreement)
-    if output_sqnr is not None:
-        _check("output_sqnr", output_sqnr, "a number of decibels, such as 30", -1e9, 1e9)
-        return lambda workspace: Sqnr(workspace, output_sqnr)
-    if not callable(metric):
-        raise ExtractionError("metric must be a function, which takes a model and gives a score.")
-    _check("max_drop", max_drop, "0 or more, in the metric's own units", 0, math.inf)
-    return lambda workspace: Metric(workspace, metric, max_drop)
-
-
-def _copy_in_eval_mode(model: nn.Module) -> nn.Module:
-    """For the user's code, which may change what it is given."""
-    copy = clone(model)
-    set_eval(list(copy.modules()))
-    return copy
-
-
-def _check(name: str, value: Any, what: str, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
-        raise ExtractionError(f"{name} must be {what}, not {value!r}.")
-
-
-def _excess(loss: float, allowed: float) -> float:
-    """Such a loss grows with the error's amplitude."""
-    return 2 * math.log(max(loss, allowed / 4, 1e-9) / max(allowed, 1e-9))
-
-
-def _expected_agreement(logits: Tensor, judged: Tensor, errors: Tensor) -> Estimate:
-    """By a Bayesian bootstrap with Jeffreys' prior."""
-    margins = [(x[:, 0] - x[:, 1]).nan_to_num() for x in (logits, judged)]
-    distances = (margins[0][:, None] - margins[1]).abs()
-    nearest = distances.topk(min(_NEIGHBOURS, len(judged)), largest=False).indices
-    variants = _variants(judged, errors)[nearest]
-    agrees = ((logits[:, None, None] + variants).argmax(-1) == 0).float().mean(-1)
-    generator = torch.Generator().manual_seed(0)
-    of_samples, of_errors, of_prior = (
-        torch.empty(_RESAMPLES, count).exponential_(generator=generator)
-        for count in (len(logits), len(judged), 2)
-    )
-    weights = of_errors[:, nearest]
-    chances = (weights * agrees).sum(-1) / weights.sum(-1)
-    prior = of_prior / 2
-    draws = ((of_samples * chances).sum(1) + prior[:, 0]) / (of_samples.sum(1) + prior.sum(1))
-    return float(agrees.mean()), float(draws.quantile(1 - _AGREEMENT_CONFIDENCE))
-
-
-def _best(logits: Tensor) -> Any:
-    return logits.topk(min(_RIVALS, logits.shape[-1]))
-
-
-def _variants(logits: Tensor, errors: Tensor) -> Tensor:
-    """Each row's errors could as well have met other classes, or had the other sign.
-
-    That is not so for the part that only shrinks all the logits, which flips no class.
-    """
-    logits, errors = ((x - x.mean(1, keepdim=True)).nan_to_num(0, 0, 0) for x in (logits, errors))
-    errors = errors - logits * (logits * errors).sum() / logits.square().sum().clamp(min=1e-30)
-    rolled = torch.stack([errors.roll(shift, 1) for shift in range(errors.shape[1])], 1)
-    return torch.cat([rolled, -rolled], 1)
-
-
-def _joined(batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    batches = _gathered(batches)
-    rows = {key: torch.cat([x[key] for x in batches if key in x]) for key in batches[0]}
-    return {key: x[:: math.ceil(len(x) / _MOST_ROWS)] for key, x in rows.items()}
-
-
-def _gathered(items: list[Any]) -> list[Any]:
-    return [item for each in ranks.gather(items) for item in each]

@@ -1,6 +1,7 @@
 """Ranks the ways to give a quantizer more precision, by the error that each removes."""
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -44,16 +45,23 @@ class Widening:
         self.probe = self.study.probe(workspace.pair(start, workspace.routes[0]))
         self.needs = dependent_layers(self.program, fusion) if fusion else {}
         self.noises = self._noises()
-        changes = [x for name, noise in self.noises.items() for x in self._changes(name, noise)]
+        changes = [x for name in self.noises for x in self._changes(name)]
         self.noise = sum(change.noise for change in changes)
         self.changes = list(_ranked(changes, len(set().union(*self.needs.values())) // 2))
 
     def placement(self, count: int) -> Placement:
         return self.start.then(Edit([change.entry for change in self.changes[:count]]))
 
-    def noise_after(self, count: int) -> float:
-        left = self.noise - sum(x.noise for x in self.changes[:count])
-        return max(left, self.noise * 1e-6, 1e-30)
+    def noise_of(self, name: str) -> float:
+        """A quantizer's part of the outputs' error, as foreseen after calibration."""
+        match = self.program.quantizers[name]
+        is_calibrated = match.layers and match.role == "weight"
+        return self.noises.get(name, 0.0) * (_LEFT_OF_WEIGHTS if is_calibrated else 1)
+
+    def noises_left(self) -> list[float]:
+        """After none of the changes, and after each."""
+        removed = itertools.accumulate((x.noise for x in self.changes), initial=0.0)
+        return [self.noise - x for x in removed]
 
     def sqnrs(self, count: int) -> list[float | None]:
         """Before calibration, on held-out samples, as the first changes come in and with all."""
@@ -73,11 +81,11 @@ class Widening:
         total: Any = sum(map(Counter, ranks.gather(dict(self.study.noise))), Counter())
         return {name: min(total[name], 1e30) for name in self.program.quantizers if total[name]}
 
-    def _changes(self, name: str, noise: float) -> Iterator[Change]:
+    def _changes(self, name: str) -> Iterator[Change]:
         """Runtimes have no 16-bit kernels, so for them a quantizer goes."""
         match, layers = self.program.quantizers[name], frozenset(self.needs.get(name, ()))
         grid, cause = match.quantizer.grid, self.study.diagnoses.get(name, ("",))[0]
-        noise *= _LEFT_OF_WEIGHTS if match.layers and match.role == "weight" else 1
+        noise = self.noise_of(name)
         wider, bits = None, 8 if grid and grid.bits < 8 else 16
         if grid and grid.bits >= 16:
             return
@@ -85,7 +93,7 @@ class Widening:
             wider, layers = grid.replace(bits=bits), frozenset()
         if match.role == "activation":
             yield Change(Entry(name, wider), match, noise, layers)
-        elif (value := _float_value(self.probe, match)) is not None:
+        elif (value := float_value(self.probe, match)) is not None:
             if grid and wider is None and bits == 8 and grid.group_size is None:
                 wider, layers = INT7_WEIGHTS.weight_grid(value, grid.axis), frozenset()
             is_kept = _holds(match, value)
@@ -112,7 +120,7 @@ def _ranked(changes: list[Change], most_lost: int) -> Iterator[Change]:
                 heapq.heappush(heap, priority(number))
 
 
-def _float_value(probe: Probe, match: QuantizerMatch) -> Tensor | None:
+def float_value(probe: Probe, match: QuantizerMatch) -> Tensor | None:
     """What the float model has in a constant's place, unless it is used in parts."""
     user, used = match.uses[0]
     key = key_of(user, used)

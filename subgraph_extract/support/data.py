@@ -24,6 +24,10 @@ _LABELLED = (
 
 def batches(model: nn.Module, data: Data, transform: Transform) -> Iterator[Inputs]:
     """Each batch as example inputs for `model`, checked. There is at least one."""
+    return _checked(model, items_of(data), transform)
+
+
+def items_of(data: Data) -> Any:
     if hasattr(data, "get_inference_data"):  # An nncf.Dataset.
         data = data.get_inference_data()
     iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
@@ -32,7 +36,7 @@ def batches(model: nn.Module, data: Data, transform: Transform) -> Iterator[Inpu
             f"data must be an iterable of batches, not a {type(data).__name__}. "
             "For one batch, pass [batch]."
         )
-    return _checked(model, data, transform)
+    return data
 
 
 def labelled(data: Iterable[Inputs], name: str = "batch") -> Iterator[tuple[str, Inputs]]:

@@ -61,6 +61,11 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+def joined(items: Iterable[T]) -> list[T]:
+    """Those of all ranks, in their order."""
+    return [item for each in gather(list(items)) for item in each]
+
+
 def common(names: Iterable[str]) -> list[str]:
     """Those that every rank has, in the first one's order."""
     first, *others = gather(list(names))
