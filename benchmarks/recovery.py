@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     with warnings.catch_warnings(action="ignore"):
         rows = [measure(name, args) for name in (["detector"] if args.quick else args.models)]
     common.publish("recovery", {"recovery": se.Report(rows)}, args)
-    return 0 if all(row["reached"] for row in rows) else 1
+    return 0 if all(row["verdict"] != "missed" for row in rows) else 1
 
 
 def measure(name: str, args: argparse.Namespace) -> Row:
@@ -52,10 +52,10 @@ def measure(name: str, args: argparse.Namespace) -> Row:
     return {
         "name": name,
         "target": summary["target"],
-        "reached": summary["reached"],
+        "verdict": summary["verdict"],
         "before": score(quantized),
         "after": score(result),
-        "predicted": summary["score_after"],
+        "counted": summary["score_after"],
         "widened": f"{summary['widened']} of {summary['quantizers']}",
         "calibrations": summary["calibrations"],
         "seconds": seconds,

@@ -1,35 +1,33 @@
-"""Takes a small encoder-decoder the whole way: quantize, retarget, recover, export and prove."""
+"""Ships a small untrained network for an accuracy, and runs the file."""
 
-import copy
 import sys
 import tempfile
 from pathlib import Path
 
-import nncf
+import onnxruntime
 import torch
+from torch import nn
 
 import subgraph_extract as se
 
-from .models import encoder_decoder
+
+def unit(inputs: int, outputs: int, stride: int) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def main() -> int:
+def main(width: int = 64) -> int:
     torch.manual_seed(0)
-    model, data = encoder_decoder(), [torch.randn(2, 3, 32, 32) for _ in range(48)]
-    quantized = nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data))
-
-    placed = se.retarget(model, quantized, data, runtime="onnxruntime", timed=False)
-    print(f"\nThe quantizers, where onnxruntime fuses them\n{placed.retarget_report}")
-
-    goal = round(placed.retarget_report.summary["output_sqnr_after"] + 1)
-    better = se.recover(model, placed, data, output_sqnr=goal, runtime="onnxruntime")
-    print(f"\nRecovering {goal} dB\n{better.recovery_report}")
+    body = unit(3, width, 2), unit(width, 2 * width, 1), unit(2 * width, 2 * width, 2)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2 * width, 10)
+    model, data = nn.Sequential(*body, *head).eval(), torch.randn(320, 3, 32, 32).split(32)
 
     with tempfile.TemporaryDirectory() as folder:
-        se.export_onnx(better, data[0], path := Path(folder, "model.onnx"), runtime="onnxruntime")
-        proof = se.verify_onnx(better, data[1], path, float_model=model)
-    print(f"\nThe file, {'proved' if proof else 'NOT proved'} in onnxruntime\n{proof}")
-    return 0 if proof and better.recovery_report.summary["reached"] else 1
+        path = Path(folder, "model.onnx")
+        print(report := se.ship(model, data, path, output_sqnr=30, runtime="onnxruntime"))
+        (scores,) = onnxruntime.InferenceSession(path).run(None, {"input": data[0].numpy()})
+    print(f"\nThe file gives scores of shape {scores.shape}.")
+    return 0 if report else 1
 
 
 if __name__ == "__main__":
