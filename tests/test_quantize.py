@@ -223,8 +223,7 @@ def test_four_bit_weights_are_in_groups(runtime, path):
     grids = [layer.grid for layer in se.trace(result, data[0]).layers]
     assert [(x.bits, x.group_size) for x in grids] == [(4, 64), (4, 32), (7, None)]
     proved(result, data[0], path, runtime)
-    assert sqnr(served(path, runtime), result, [fresh := tokens(8, 128)]) > 35
-    assert sqnr(result, model, [fresh]) > 20
+    assert sqnr(served(path, runtime), model, [fresh := tokens(8, 128)]) > 20
     assert runtime == "openvino" or "MatMulNBits" in kernels(path, fresh)
 
 
@@ -237,6 +236,7 @@ def test_linear_layers_around_a_relu_are_all_kernels(shape, bias, bits, dtype, r
     model = nn.Sequential(nn.Linear(64, 64, bias), nn.ReLU(), nn.Linear(64, 64, bias)).to(dtype)
     result = quantized(model, data := [torch.randn(shape, dtype=dtype)], runtime, weight_bits=bits)
     assert proved(result, data[0], path, runtime).summary["integer_layers"] == 2
+    assert sqnr(served(path, runtime), result, data) > 35
 
 
 def test_a_decoder_that_saw_batches_of_two_takes_one(path):

@@ -12,12 +12,28 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.analysis.samples import Side
+from subgraph_extract.analysis.workspace import Workspace
 from subgraph_extract.optimize import search, targets
 from subgraph_extract.optimize.candidates import Files
 from subgraph_extract.optimize.problem import LayerProblem
 from subgraph_extract.optimize.ranges import RangeFitter
 
-from .helpers import Net, by_extremes, close, llama, mlp, output, sentences, served, sqnr, unchanged
+from .helpers import (
+    Net,
+    Small,
+    by_extremes,
+    close,
+    images,
+    llama,
+    mlp,
+    output,
+    pt2e,
+    sentences,
+    served,
+    sqnr,
+    unchanged,
+)
 from .test_cli_data import Cached
 
 
@@ -88,6 +104,43 @@ def test_few_samples_weaken_the_verdict_and_not_the_file(count, judged, path):
     assert facts["samples_scored"] == judged and facts["integer_layers"] == 3 and facts["ok"]
     assert facts["verdict"] == ("reached" if judged > 160 else "likely")
     assert facts["reached"] or facts["samples_needed"] == pytest.approx(160, abs=20)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_large_batches_leave_enough_to_fit(seed):
+    workspace = Workspace(model := classifier(), model)
+    data = torch.randn(513, 16, generator=torch.Generator().manual_seed(seed)).split(128)
+    with workspace.loaded(data, None, None, [Side.JUDGE, Side.CHOOSE], for_a_verdict=True):
+        assert list(map(workspace.samples.count, Side)) == [96, 32, 385]
+
+
+def test_data_without_objects_shows_nothing(path):
+    model = Net(
+        lambda m, x: (m.inner(x).view(-1, 2, 2) - 9, x.view(-1, 4, 4)[:, :2]), inner=classifier()
+    )
+    with pytest.raises(se.ExtractionError, match="no object"):
+        shipped(model, samples(64), path, agreement=0.9, task="detections")
+    assert targets.Ratio.mean([], 0.0).least(0.05) == 0
+
+
+def test_a_runtime_that_cannot_load_the_model_does_not_compete(path, gains):
+    model = Net(lambda m, x: m.inner(x).squeeze(), inner=mlp(16, 1))
+    assert (
+        shipped(model, samples(64), path, None, output_sqnr=10).summary["runtime"] == "onnxruntime"
+    )
+    gains["onnxruntime"] = 0
+    assert shipped(model, samples(64), path, output_sqnr=10)
+
+
+def test_a_prepared_model_needs_its_observers_off(path):
+    from torchao.quantization.pt2e import disable_observer
+
+    model = pt2e(Small(), x := images(32), qat=True, convert=False)
+    with pytest.raises(se.ExtractionError, match="disable_observer"):
+        shipped(model, [x], path, output_sqnr=20)
+    assert shipped(model.apply(disable_observer), [x], path, output_sqnr=20).summary[
+        "integer_layers"
+    ]
 
 
 def fragile():
@@ -161,6 +214,7 @@ def test_a_metric_gets_the_file_a_few_times(path):
 
     def metric(candidate):
         kinds.append(type(candidate).__name__)
+        assert next(candidate.parameters()).is_cpu
         return -float(
             (candidate.eval()(x=torch.cat(fresh))["y"] - model(torch.cat(fresh))["y"]).abs().mean()
         )

@@ -35,6 +35,7 @@ def task_of(task, forward, x=None):
         (lambda m, x: m.fc(x[:, 0]), "pixels"),
         (lambda m, x: m.conv(x).relu(), None),
         (lambda m, x: m.rgb(x), None),
+        (lambda m, x: {"logits": m.fc(x[:, 0, 0]), "seg": m.conv(x)}, None),
         (lambda m, x: m.one(x).mean((2, 3)), None),
         (lambda m, x: {"last_hidden_state": m.fc(x[:, 0])}, None),
         (lambda m, x: {"logits": m.fc(x[:, 0]), "pred_boxes": m.fc(x[:, 1])}, None),
@@ -113,6 +114,14 @@ def test_detections(name):
     assert f1(sure=sure + 0.5 * (sure < 0.5)) == (1 if "YOLO" in name else 0.5)
     nothing = read(make(BOXES, 0.1 * sure, CLASSES))
     assert detections.f1(nothing, nothing) is None and detections.f1(read(truth), nothing) == 0
+
+
+@pytest.mark.parametrize("finish", [torch.sigmoid, lambda y: y])
+def test_a_common_last_class_is_not_taken_for_no_object(finish):
+    logits = torch.tensor([-7.0, -6, -5]).repeat(1, 9, 1)
+    logits[0, 0, 2] = 3
+    result = {"logits": finish(logits), "pred_boxes": BOXES[None]}
+    assert detections.reader_for([result])(result).classes.tolist() == [2]
 
 
 def test_the_bound_of_a_count_is_clopper_and_pearsons():

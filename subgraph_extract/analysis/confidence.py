@@ -48,6 +48,8 @@ class Ratio:
         """It is too high with a chance of `risk`. With `repeats`, if there were so many times the
         samples, and all were like these.
         """
+        if not len(self.terms):
+            return self.worst(0)[0]
         if not math.isfinite(self.value) or not np.isfinite(self.terms).all():
             return self.value
         terms, counts = np.unique(self.terms, axis=0, return_counts=True)
@@ -58,7 +60,7 @@ class Ratio:
 
     def samples_to_show(self, goal: float, risk: float) -> int | None:
         """If the score stays as it is. `None` if no number that one could have would do."""
-        count, low, high = len(self.terms), 1.0, _MOST_SAMPLES / len(self.terms)
+        count, low, high = len(self.terms), 1.0, _MOST_SAMPLES / max(len(self.terms), 1)
         if self.least(risk, high) < goal:
             return None
         while high > 1.05 * low:

@@ -58,7 +58,10 @@ def _queries(scores: str, boxes: str, results: Sequence[Any]) -> Reader:
     """DETR's last class is "no object", and wins most queries. Its later kin have no such class."""
     logits = torch.cat([_by_last_name(x)[scores].flatten(0, -2) for x in results])
     is_probability = bool(((logits >= 0) & (logits <= 1)).all())
-    has_no_object = int(logits.argmax(1).mode().values) == logits.shape[1] - 1 > 0
+    shares = logits if is_probability else logits.exp()
+    is_softmax = bool((shares.sum(1) - 1).abs().max() < 0.01)
+    is_softmax = is_softmax or (not is_probability and bool(logits[:, -1].median() > 0))
+    has_no_object = is_softmax and int(logits.argmax(1).mode().values) == logits.shape[1] - 1 > 0
 
     def read(result: Any) -> Objects:
         y, places = (_by_last_name(result)[key].flatten(0, -2).float() for key in (scores, boxes))

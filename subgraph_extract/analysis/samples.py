@@ -249,11 +249,12 @@ def _divided(
         if for_a_verdict:
             rest = total - max(_FOR_CALIBRATION, total // 8) if side is Side.JUDGE else 0
             wanted = max(total // 4, rest)
+        least = (total - wanted) // 4 * for_a_verdict  # Whole batches must not take all.
         for batch in batches:
             free = [x for x in dict.fromkeys(batch) if x in left and x not in barred]
-            if in_parts and len(free) > total // 4:
+            if in_parts and (for_a_verdict or len(free) > total // 4):
                 free = free[: max(wanted, 0)]
-            if wanted > 0 and len(free) < len(left):
+            if wanted > 0 and len(left) - len(free) > least:
                 side_of |= dict.fromkeys(free, side)
                 left, wanted = left.difference(free), wanted - len(free)
     return side_of

@@ -7,10 +7,14 @@ and later quantizers spread that. How far depends on the model, so it is measure
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ir.fake_quant import token_quantize
+from ..ir.interpreter import Values
+from ..ir.node import Node
 from ..ir.program import Program
 from ..ir.quantizer_call import QuantizerCall
 from ..support.tolerances import TIES_TOLERANCE, relative_error, rms_error, tolerance
@@ -33,11 +37,26 @@ class Allowance:
         """On the root mean square of the difference, over that of the output."""
         if any(_is_in_16_bits(match.sites[0]) for match in quantizers):
             self.least = max(self.least, 5e-3)
+        self._program, self._inputs = program, inputs
         self._spread = functools.cache(functools.partial(_spread, program, inputs))
 
     def widen(self, limit: float, even_floats: bool = False) -> None:
         if (self.rounds or even_floats) and math.isfinite(limit):
             self.least = max(self.least, limit)
+
+    def allow_rounded_inputs(self) -> None:
+        """A kernel for weights in groups rounds its input to 8 bits, group by group."""
+        replay, matches = Replay(self._program), self._program.matches.values()
+        grids = {x.node: x.layer.grid for x in matches if x.node.kind == "linear"}
+        sizes = {node: grid.group_size for node, grid in grids.items() if grid and grid.group_size}
+
+        def rounded(node: Node, call: Callable[[Any], Tensor], values: Values) -> Tensor:
+            groups = values[node.args[0].index].unflatten(-1, (-1, sizes[node]))
+            return call({0: token_quantize(groups, name="").flatten(-2)})
+
+        if sizes:
+            lowered = replay.overridden({node: {} for node in sizes}, on_call=rounded)
+            self.widen(2 * distance(lowered(self._inputs), replay(self._inputs)), even_floats=True)
 
     def is_met_at_once(self, actual: list[Tensor], expected: list[Tensor]) -> bool:
         """Without measuring how far ties spread in this model."""

@@ -23,6 +23,8 @@ _SCORE_NAMES = ("logits", "score", "prob", "pred", "class", "mask", "seg")
 class Task(NamedTuple):
     name: str
     score: Score
+    ignored: str = ""
+    """The names of the outputs that have no say."""
     logits: int | None = None
     """The position of the class scores, if one output has them for whole samples."""
 
@@ -38,13 +40,13 @@ def task_for(task: Any, tape: Tape, seen: Sequence[Any]) -> Task:
         return Task(getattr(task, "__name__", "own").strip("<>"), _own(task))
     outputs = outputs_of(tape)
     scores = [x for name, x in outputs.items() if _has_classes(name, x, tape)]
-    name = task or _usual_task(outputs, scores, tape)
+    name = task or _usual_task(outputs, scores)
     if name == "detections":
         read = detections.reader_for(seen)
         return Task(name, lambda truth, result, _: detections.f1(read(truth), read(result)))
     if name == "embeddings":
         chosen = [x for key, x in outputs.items() if "embed" in key] or [*outputs.values()][:1]
-        return Task(name, _worst({x.position: _cosine for x in chosen}))
+        return Task(name, _worst({x.position: _cosine for x in chosen}), _others(outputs, chosen))
     fitting = [x for x in outputs.values() if _has_positions(x) == (name == "pixels")]
     if not (chosen := [x for x in scores if x in fitting] or fitting[:1]):
         wanted = "each position" if name == "pixels" else "whole samples"
@@ -53,7 +55,7 @@ def task_for(task: Any, tape: Tape, seen: Sequence[Any]) -> Task:
     values = {x: [tensors_in(result)[x.position] for result in seen] for x in chosen}
     score = _worst({x.position: make(x, values[x]) for x in chosen})
     is_one = name == "classes" and len(chosen) == 1 and _class_axis(chosen[0]) is not None
-    return Task(name, score, chosen[0].position if is_one else None)
+    return Task(name, score, _others(outputs, chosen), chosen[0].position if is_one else None)
 
 
 def by_sample(result: Any, size: int) -> list[Any]:
@@ -69,10 +71,14 @@ def by_sample(result: Any, size: int) -> list[Any]:
     return list(map(row, range(size)))
 
 
-def _usual_task(outputs: dict[str, Output], scores: list[Output], tape: Tape) -> str:
-    if not scores or any("box" in name for name in outputs):
+def _usual_task(outputs: dict[str, Output], scores: list[Output]) -> str:
+    if len(set(map(_has_positions, scores))) != 1 or any("box" in name for name in outputs):
         raise ExtractionError(f"It is not clear what is to agree. {_choices(outputs)}")
     return "pixels" if _has_positions(scores[0]) else "classes"
+
+
+def _others(outputs: dict[str, Output], chosen: list[Output]) -> str:
+    return ", ".join(name for name, x in outputs.items() if x not in chosen)
 
 
 def _choices(outputs: dict[str, Output]) -> str:
@@ -91,7 +97,7 @@ def _has_classes(name: str, output: Output, tape: Tape) -> bool:
     if _class_axis(output) is None:
         return False
     if not name.startswith("out"):
-        return any(word in name.lower() for word in _SCORE_NAMES)
+        return name == "cls" or any(word in name.lower() for word in _SCORE_NAMES)
     is_a_picture = len(node.shape or ()) > 3 and node.shape in [x.shape for x in tape.inputs]
     return _layer_before(node) is not None and not is_a_picture
 
@@ -143,8 +149,8 @@ def _own(function: Callable[[Any, Any], Any]) -> Score:
             raise ExtractionError(
                 f"task must give a score for each sample, not {value!r}."
             ) from error
-        if abs(number) == float("inf") or number != number:
-            raise ExtractionError(f"task must give finite scores, and it gave {number}.")
+        if not -1e30 < number <= 1.001:
+            raise ExtractionError(f"task must give scores of at most 1, and it gave {number}.")
         return number
 
     return score

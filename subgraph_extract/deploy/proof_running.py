@@ -74,6 +74,7 @@ class Running:
     def _judge_lowered(self, findings: list[Finding]) -> str:
         """The runtime rounds activations, so it is held to what a quantized model is."""
         self.allowance.widen(TIES_TOLERANCE, even_floats=True)
+        self.allowance.allow_rounded_inputs()
         self.lowered = {x.layer or x.name for x in findings if not x.ok}
         is_right = self._is_right(self.outputs)
         self.findings = [

@@ -31,9 +31,16 @@ class Agreement(Target):
         self._known = workspace.samples.on(Side.CHOOSE) + workspace.samples.on(Side.FIT)
         seen = [y for x in first_samples(self._known, _SEEN_SAMPLES) for y in self._truths(x)]
         self.task: Task = task_for(task, workspace.routes[0].reference.tape, ranks.gather(seen)[0])
+        truths = (y for batch in workspace.samples.batches for y in self._truths(batch))
+        if not any(ranks.gather(any(self.task.score(y, y, None) is not None for y in truths))):
+            raise ExtractionError(
+                f"The model finds no object in this data, so {self.task.name!r} has nothing to "
+                "compare. An object needs a score over 0.5, or another class than the background. "
+                "Pass samples that have some, or a task of your own."
+            )
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"task": self.task.name}
+        return super().facts() | {"task": self.task.name, "outputs_not_scored": self.task.ignored}
 
     def excess(self, value: float) -> float:
         """One minus a cosine is a power already."""
@@ -77,9 +84,13 @@ class Agreement(Target):
 
     def _ratios(self, pairs: Pairs) -> list[Ratio]:
         found = dict(ranks.joined([x for pair in pairs for x in self._scores(*pair)]))
-        scores = [x for x in found.values() if x is not None] or [1.0] * len(found)
-        low, high = min(scores), max(scores)
-        return [Ratio.mean(scores, 0.0 if 0 <= low <= high <= 1 else min(2 * low - high, 0.0))]
+        scores = [x for x in found.values() if x is not None]
+        low = min(scores, default=0.0)
+        return [Ratio.mean(scores, 0.0 if low >= 0 else min(2 * low, -1.0))]
+
+    def _scaled(self, ratio: float) -> float:
+        """With no sample to score, nothing was lost."""
+        return min(ratio, 1.0)
 
     def _scores(self, batch: Batch, actual: list[Tensor]) -> Iterator[tuple[str, float | None]]:
         truths, results = (

@@ -79,7 +79,8 @@ class Aim:
             ):
                 raise ExtractionError(
                     "max_drop without a metric is of top-1 accuracy, and needs batches of "
-                    "(input, label), with one class number for each sample."
+                    "(input, label), with one class number for each sample. Several inputs go in a "
+                    "tuple or a dict there. Without labels, aim at agreement."
                 )
             self.labels |= zip(digests, classes.long().tolist(), strict=True)
             yield inputs
@@ -87,8 +88,8 @@ class Aim:
 
 def _parted(item: Any) -> tuple[Any, Any] | None:
     """Its inputs and its labels."""
-    if isinstance(item, Mapping) and "labels" in item:
-        return {key: x for key, x in item.items() if key != "labels"}, item["labels"]
+    for name in (x for x in ("labels", "label") if isinstance(item, Mapping) and x in item):
+        return {key: x for key, x in item.items() if key != name}, item[name]
     return (item[0], item[1]) if isinstance(item, list | tuple) and len(item) == 2 else None
 
 

@@ -26,6 +26,7 @@ from ..report import Report, Row
 from ..support import ranks
 from ..support.data import rows_of
 from ..support.inputs import Signature, as_arguments
+from ..support.models import device_of
 from ..support.timing import race
 from .targets import Subject, Verdict
 
@@ -84,7 +85,7 @@ class Files:
             self.path.parent / str(len(self.candidates)) / self.path.name,
             self.workspace.graph(placement),
         )
-        path.parent.mkdir()
+        path.parent.mkdir(exist_ok=True)
         options = {"runtime": runtime.name, "processor": self.processor, **self._names}
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
@@ -147,6 +148,8 @@ class File(nn.Module):
     def __init__(self, load: Any, graph: GraphModel, takes_one_sample: bool) -> None:
         super().__init__()
         self._load, self._takes_one_sample = functools.cache(load), takes_one_sample
+        self.placeholder = nn.Parameter(torch.empty(0, device=device_of(graph)), False)
+        """For code that asks a model's parameters for its device."""
         self._signature: Signature = graph.input_signature
         self._result_of = graph.result_maker()
 

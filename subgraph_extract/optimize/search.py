@@ -12,12 +12,12 @@ from ..deploy.proof_file import File
 from ..deploy.proof_source import Source
 from ..deploy.runtime import Runtime
 from ..deploy.verify_onnx import prove
-from ..errors import ExtractionError
+from ..errors import ExtractionError, first_line
 from ..extract.placement import Edit, Entry, Placement
 from ..ir.interpreter import evaluate
 from ..report import Report, Row
 from ..support import ranks
-from ..support.memory import raise_if_out_of_memory
+from ..support.memory import ignoring, raise_if_out_of_memory
 from .calibrate import calibrated_if_better
 from .candidates import Candidate, Files
 from .journal import Journal
@@ -47,10 +47,7 @@ class Search:
 
     def run(self, chosen: list[Runtime]) -> Candidate:
         """Where no file meets the target, the one that comes nearest."""
-        for runtime in chosen:
-            self.floats[runtime.name] = plain = self._float_file(runtime)
-            if not isinstance(self.target, Metric):  # That is only called if float is judged.
-                plain.expected = self.target.expect(plain.subject)
+        chosen = self._with_float_files(chosen)
         self.files.time(self.files.candidates)
         climbs = list(filter(None, map(self._climb, chosen)))
         for climb in climbs:
@@ -69,8 +66,8 @@ class Search:
     def try_other_runtimes(self) -> None:
         """Once float has won, for advice that was tried."""
         for runtime in (x for x in installed_runtimes() if x.name not in self.floats):
-            if climb := self._climb(runtime):
-                self.advisers.append(climb.try_rung(0))
+            with ignoring(ExtractionError):  # It may not take this model.
+                self.advisers += [climb.try_rung(0)] if (climb := self._climb(runtime)) else []
 
     def add(self, title: str, runtime: Runtime, placement: Placement) -> Candidate:
         candidate = self.files.write(title, runtime, placement)
@@ -100,6 +97,19 @@ class Search:
     def say(self, line: str) -> None:
         if self.shown:
             tqdm.write(line, sys.stderr)
+
+    def _with_float_files(self, chosen: list[Runtime]) -> list[Runtime]:
+        """The runtimes that take the model at all. It raises if none does."""
+        for runtime in chosen:
+            try:
+                self.floats[runtime.name] = self._float_file(runtime)
+            except ExtractionError as error:
+                if runtime is chosen[-1] and not self.floats:
+                    raise
+                self.say(f"{runtime.name} does not compete: {first_line(error)}")
+        for plain in () if isinstance(self.target, Metric) else self.floats.values():
+            plain.expected = self.target.expect(plain.subject)
+        return [runtime for runtime in chosen if runtime.name in self.floats]
 
     def _float_file(self, runtime: Runtime) -> Candidate:
         """A model that is its own truth keeps its weights' values, and loses its quantizers."""

@@ -29,7 +29,7 @@ from .candidates import Files
 from .journal import Journal
 from .search import Search, installed_runtimes
 from .shipment import Shipment, shipment_of
-from .truth import check_is_a_twin
+from .truth import check_has_fixed_ranges, check_is_a_twin
 
 
 @on_out_of_memory("the size of each batch")
@@ -90,6 +90,7 @@ def ship(
             adopt(quantized.make([batch.load() for batch in workspace.samples.on(Side.FIT)]))
         elif quantized is not None:
             check_is_a_twin(workspace)
+        check_has_fixed_ranges(workspace)
         files = Files(workspace, Path(folder, path.name), processor, dynamic_axes, names)
         journal = Journal(resume, workspace, processor=processor)
         search = Search(files, aim.target(workspace), journal, progress)

@@ -10,6 +10,7 @@ from torch import nn
 from ..analysis import page
 from ..analysis.chart import Point, against_speed
 from ..deploy.processors import why_not_here
+from ..errors import quoted
 from ..report import Report, Row
 from ..support.files import PathLike
 from .candidates import Candidate
@@ -55,6 +56,8 @@ class Shipment(Report):
         if "float_metric" not in facts:
             accuracy += f", and at least {self._shown(facts['score_at_least'])} with 95% confidence"
             counted = f"on the file, with {facts['samples_scored']:,} of {facts['measured_on']}"
+        if ignored := facts.get("outputs_not_scored"):
+            counted += f". Not scored: {ignored}"
         if (plain := facts.get("float_metric", facts.get("float_accuracy"))) is not None:
             accuracy += f". The model has {self._shown(plain)}"
         size, float_size = facts["bytes"] / 1e6, facts["float_bytes"] / 1e6
@@ -118,7 +121,9 @@ def _speed(search: Search, best: Candidate) -> str:
     if best.integers and (speedup := search.speedup(best)) < 1:
         return f"{speedup:.2f} of the float file's, which did not meet the target"
     if best.integers:
-        return f"{search.speedup(best):.2f} times as fast as the float file, on one thread"
+        return (
+            f"{search.speedup(best):.2f} times as fast as the float file, on one sample and thread"
+        )
     if best.has_failed:
         return "it is the float file"
     return f"FLOAT is the fastest file that meets the target. {_advice(search, best)}"
@@ -132,7 +137,10 @@ def _advice(search: Search, best: Candidate) -> str:
     faster = {x: _score(x) for x in gains if search.is_faster(x, best)}
     if not faster:
         names = " or ".join(dict.fromkeys(x.runtime.name for x in gains))
-        return f"Integers ran at {max(gains.values()):.2f} of its speed at best, in {names}"
+        left = quoted(list(search.workspace.routes[0].skipped)[:3])
+        most = max(gains.values())
+        said = f"On one sample, integers ran at {most:.2f} of its speed at best, in {names}"
+        return f"{said}, with {left} still in float" if left else said
     elsewhere = [x for x in search.advisers if x in faster and faster[x] >= search.target.aim]
     other = max(elsewhere or faster, key=lambda x: (x not in search.advisers, faster[x]))
     ran = f"In {other.runtime.name}, integers ran {gains[other]:.2f} times as fast"

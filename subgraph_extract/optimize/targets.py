@@ -60,6 +60,8 @@ class Verdict(NamedTuple):
     def doubt(self) -> str:
         if self.word != "likely":
             return ""
+        if not self.samples:
+            return "none of the samples that judge has an object. Pass more that do"
         if self.needed is None:
             return "the count is so near the target that no number of samples is likely to show it"
         return f"too few samples to show it. About {self.needed:,} that are not fitted would"

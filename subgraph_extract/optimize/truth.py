@@ -10,10 +10,23 @@ from ..analysis.workspace import Workspace
 from ..errors import ExtractionError
 from ..ir.find_quantizer import unrounded
 from ..ir.interpreter import evaluate
+from ..ir.quantizer_kinds import FORMATS, Format
 from ..support import ranks
 from .pipeline import check_is_quantized
 
 _SAMPLES, _NEGLIGIBLE, _UNEXPLAINED, _RUINED, _MOVED = 16, 1e-3, 4, 0.25, 0.05
+
+
+def check_has_fixed_ranges(workspace: Workspace) -> None:
+    for match in workspace.routes[0].quantized.program.quantizers.values():
+        if (
+            match.quantizer.grid is None
+            and FORMATS.get(match.sites[0].node.kind) is Format.OBSERVING
+        ):
+            raise ExtractionError(
+                f"The observer on {match.label} is still on, so its range moves with each call. "
+                "Apply disable_observer to the model, or convert_pt2e."
+            )
 
 
 def check_is_a_twin(workspace: Workspace) -> None:
