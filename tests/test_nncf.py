@@ -1,5 +1,6 @@
 """`se.nncf`: the extractor's signature, and the plug-in."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -81,3 +82,34 @@ def test_an_nncf_that_does_not_fit_is_refused(monkeypatch):
     monkeypatch.delattr(torch_backend, "extract_model")
     with pytest.raises(se.ExtractionError, match="does not fit"), se.nncf.plugin():
         pass
+
+
+def test_the_fx_back_end(monkeypatch):
+    import nncf
+    from nncf.experimental.torch.fx.model_transformer import FXModelTransformer
+    from nncf.experimental.torch.fx.nncf_graph_builder import GraphConverter
+
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.ConvTranspose2d(8, 4, 3, 2)
+    model, x = nn.Sequential(*layers).eval(), 1 + torch.randn(4, 3, 8, 8)
+    model[0].bias.data.fill_(1)  # NNCF leaves a bias that would change by much of itself.
+
+    def quantized():
+        return nncf.quantize(
+            torch.export.export(copy.deepcopy(model), (x,)).module(), nncf.Dataset([x])
+        )
+
+    theirs = quantized()
+    monkeypatch.setattr(FXModelTransformer, "_apply_model_extraction", staticmethod(pytest.fail))
+    with se.nncf.plugin():
+        ours = quantized()
+    (first, second), (their_first, _) = (
+        se.extract_layers(each, x).values() for each in (ours, theirs)
+    )
+    assert torch.allclose(first.bias, their_first.bias, atol=1e-6)
+    assert not torch.equal(first.bias, model[0].bias) and not torch.equal(
+        second.bias, model[2].bias
+    )
+    graph = GraphConverter.create_nncf_graph(ours)
+    (name,) = (node.node_name for node in graph.get_nodes_by_types(["conv2d"]))
+    entering, leaving = next(se.capture(ours, [x], [name]))[name]
+    close(se.nncf.extract_model(ours, graph, [name], [name])(entering), leaving)
