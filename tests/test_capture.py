@@ -62,3 +62,9 @@ def test_each_batch_has_the_layers_of_its_branch():
 def test_bad_input(data, layers, message):
     with pytest.raises(se.ExtractionError, match=message):
         list(se.capture(nn.Sequential(nn.Linear(8, 2)), data, layers))
+
+
+def test_a_nodes_name():
+    model, x, name = Small(), images(), "res/relu/0"
+    entering, leaving = next(se.capture(model, [x], [name]))[name]
+    assert entering.min() < 0 and torch.equal(leaving, entering.relu())

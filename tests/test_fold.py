@@ -200,3 +200,27 @@ def test_revert_what_others_converted():
     )
     assert not any(isinstance(module, nn.SyncBatchNorm) for module in back)
     close(outputs(back.eval()), outputs(model.eval()))
+
+
+class Towers(nn.Module):
+    """It tests a size, reaches its layers by a property, and has no `bn` of its own."""
+
+    def __init__(self):
+        super().__init__()
+        unit = Net(lambda m, x: m.bn(m.conv(x)), conv=nn.Conv2d(3, 3, 1), bn=nn.BatchNorm2d(3))
+        self.units, self.bn, self.standardised = nn.ModuleList([unit]), None, nn.Conv2d(3, 3, 1)
+
+    towers = property(lambda self: self.units)
+
+    def forward(self, x):
+        y = self.towers[0](x) if x.shape[-1] > 2 else x
+        weight = nn.functional.batch_norm(
+            self.standardised.weight.view(1, 3, -1), None, None, training=True
+        )
+        return nn.functional.conv2d(y if self.bn is None else self.bn(y), weight.view(3, 3, 1, 1))
+
+
+def test_a_pair_that_is_only_called_whole_is_folded():
+    folded = se.fold_batchnorm(model := Towers().eval(), x := torch.randn(2, 3, 4, 4))
+    assert [row["folded"] for row in folded.fold_report] == [True]
+    close(folded(x), model(x))

@@ -161,3 +161,13 @@ def test_an_observer_that_never_ran_does_not_zero_the_weight():
     model, x = ao.prepare_qat(model), images()
     twin = copy.deepcopy(model)[0]
     assert torch.equal(check(model, x, {8})["0"].weight, twin.weight_fake_quant(twin.weight))
+
+
+def test_an_observing_quantizer_that_is_called_twice_has_its_grid():
+    shared = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    model = Net(lambda m, x: m.shared(m.conv(m.shared(x))), conv=nn.Conv2d(3, 3, 1), shared=shared)
+    model(x := images())
+    assert [q.grid for q in se.trace(model, x).quantizers.values()] == [None, None]
+    shared.disable_observer()
+    (quantizer,) = se.trace(model, x).quantizers.values()
+    assert torch.allclose(quantizer.grid.scale, shared.scale[0])

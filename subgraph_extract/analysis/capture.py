@@ -22,7 +22,7 @@ Tapped = dict[str, tuple[Tensors, Tensors]]
 
 
 class Taps:
-    """A name is a layer's, or else a module's. That has the inputs and outputs of its region."""
+    """A name is a layer's. Any other has the inputs and outputs of its region."""
 
     def __init__(self, program: Program, names: Iterable[str], batchnorm: str) -> None:
         self.edges = {name: _edges(program, name, batchnorm) for name in names}
@@ -45,7 +45,7 @@ class Taps:
 
 def _edges(program: Program, name: str, batchnorm: str) -> tuple[list[str], list[str]]:
     """The names of the nodes."""
-    if name in program.matches or name not in program.tape.calls:
+    if name in program.matches or not program.names.find(name):
         match = program.match(name)
     else:
         selection = select(program, [name], [name])
@@ -66,7 +66,7 @@ def capture(
 ) -> Iterator[Tapped]:
     """For each batch, `{name: (input, output)}`: copies of the tensors at each block's edges.
 
-    A name may be a module's path. Its input is a tuple if its region takes several.
+    A name may be any that `extract_model` takes. Its input is a tuple if its region takes several.
 
     `transform` turns an item of `data` into the model's inputs. A layer in a branch that a batch
     does not take is absent from that batch's dict.

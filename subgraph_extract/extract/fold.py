@@ -129,7 +129,7 @@ def _norm_name(match: Match) -> str:
 def _left(model: nn.Module, program: Program, barred: dict[str, str]) -> dict[str, str]:
     left = {_norm_name(m): barred[name] for name, m in program.matches.items() if m.norm}
     for node in program.tape.nodes:
-        if "batch_norm" in node.kind:
+        if "batch_norm" in node.kind and node.depends:  # Else it standardises a weight.
             note = "it does not follow a layer directly and alone, or has no running statistics"
             left.setdefault(node.call or node.name, note)
     for path, module in named_modules(model):

@@ -8,6 +8,7 @@ branched on one, or takes a flag that the caller can set.
 import dis
 import functools
 import inspect
+import itertools
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -29,7 +30,8 @@ class Code:
         self.handled: set[str] = set()
         """The attributes that it takes hold of, rather than calls at once."""
         self.branches = False
-        seen: set[Any] = set()
+        self._absent = {name for name, x in (vars(module) | module._modules).items() if x is None}
+        seen, inner = set[Any](), set().union(*tree_methods.values())
         pending: list[Any] = [module.forward, *module._forward_hooks.values()]
         while pending:
             function = inspect.unwrap(pending.pop())
@@ -39,14 +41,18 @@ class Code:
             seen.add(function)
             if (function.__module__ or "").startswith("torch."):
                 continue
-            for name in self._read(function.__code__):
+            for name in self._read(function.__code__, function not in inner):
                 pending += [vars(module).get(name), function.__globals__.get(name)]
-                pending += [getattr(type(module), name, None), *tree_methods.get(name, ())]
+                member = getattr(type(module), name, None)
+                pending += [getattr(member, "fget", member), *tree_methods.get(name, ())]
             pending += inspect.getclosurevars(function).nonlocals.values()
             pending = [x for x in pending if callable(x) and not isinstance(x, nn.Module | type)]
 
-    def _read(self, code: types.CodeType) -> Iterator[str]:
-        for step in _instructions(code):
+    def _read(self, code: types.CodeType, is_own: bool) -> Iterator[str]:
+        """`self.bn` reaches nothing where that is `None`, whatever its children's are."""
+        for before, step in itertools.pairwise(_instructions(code)):
+            if is_own and before.argval == "self" and str(step.argval) in self._absent:
+                continue
             self.branches |= "JUMP" in step.opname and "IF" in step.opname
             if isinstance(step.argval, str) and step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
                 self.mentions[step.argval] += 1

@@ -23,12 +23,14 @@ class Names:
             **tape.calls,
         }
 
-    def resolve(self, name: str) -> Call:
-        """The span of nodes that a name stands for, with what enters and leaves it."""
+    def find(self, name: str) -> Node | Call | None:
         first_call = name.removesuffix("@0")
         spellings = [name, first_call, plain_path(first_call) or name]
-        found = next((self.known[key] for key in spellings if key in self.known), None)
-        if found is None:
+        return next((self.known[key] for key in spellings if key in self.known), None)
+
+    def resolve(self, name: str) -> Call:
+        """The span of nodes that a name stands for, with what enters and leaves it."""
+        if (found := self.find(name)) is None:
             raise ExtractionError(self._unknown(name))
         if isinstance(found, Node):
             inputs = [source for source in found.inputs if source.depends is Depends.DATA]

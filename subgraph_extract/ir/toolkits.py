@@ -1,5 +1,6 @@
 """For each format of quantizer: how it computes its grid, and how it stores another."""
 
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -24,12 +25,21 @@ def known_site(node: Node) -> QuantizerCall | None:
         return _float8(node)
     if (read := _READERS.get(FORMATS.get(node.kind, Format.TO_INTEGERS))) is None:
         return None
+    if (first := _earlier_call(node)) and (same := known_site(first)) and same.parameters:
+        return dataclasses.replace(same, node=node, source=node.args[0])
     if any(source.depends for source in node.inputs if source is not node.args[0]):
         return QuantizerCall(node, _float_source(node), None, DYNAMIC, identity=node)
     site = read(node)
     if site is not None and site.identity is None:
         site.identity = identity_of(node, [x for x in node.inputs if x is not node.args[0]])
     return site
+
+
+def _earlier_call(node: Node) -> Node | None:
+    """Of the same observing quantizer. It writes its scale again, even if its observer is off."""
+    scale = node.kwargs.get("scale") if FORMATS[node.kind] is Format.OBSERVING else None
+    writer = scale.args[1] if scale is not None and scale.kind == "after" else None
+    return writer if writer is not None and writer.kind == node.kind else None
 
 
 def identity_of(node: Node, parameters: list[Any]) -> Hashable:
