@@ -20,6 +20,7 @@ from torch import Tensor
 import subgraph_extract as se
 from subgraph_extract.cli.images import ImageFolder
 from subgraph_extract.cli.job import resolve_device
+from subgraph_extract.speed.profile import environment as machine_of
 
 WEIGHTS: dict[str, str] = {}
 """For each pretrained model that was asked for, where its weights came from."""
@@ -65,11 +66,7 @@ def publish(name: str, reports: dict[str, se.Report], args: argparse.Namespace) 
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    processor = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError, IndexError):
-        processor = (
-            Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
-        )
+    processor = machine_of(torch.device("cpu"))["machine"]
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     versions = {"python": platform.python_version()}
     for package in (

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from subgraph_extract.speed.layers import channels_last
-from subgraph_extract.speed.profile import profile
+from subgraph_extract.speed.profile import block_row
 from subgraph_extract.support.state import Undo, assign, full_precision, grad_mode, under
 from subgraph_extract.support.timing import race
 
@@ -73,7 +73,7 @@ def measure(
         timings = race(works, args.device, rounds, settle=args.runtimes)
         rows.append(
             {
-                **profile(block, x, 3),
+                **block_row(block, x, 3),
                 "backend": backend,
                 **{f"{k} ms": t.median * 1e3 for k, t in timings.items()},
             }

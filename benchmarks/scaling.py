@@ -1,4 +1,4 @@
-"""How the time of `place`, `retarget`, `calibrate` and `recover`'s ranking grows with depth."""
+"""How the time of `place`, `retarget`, `calibrate`, `blockwise` and a ranking grows with depth."""
 
 import functools
 import gc
@@ -65,6 +65,7 @@ def works(kind: str, layers: int) -> dict[str, Callable[[], Any]]:
         "place, adding": lambda: place(added),
         "recover's ranking": lambda: rank(*given),
         "retarget": lambda: se.retarget(*given, runtime="onnxruntime", timed=False, progress=False),
+        "blockwise": lambda: [stage.batches[0] for stage in se.blockwise(*given, progress=False)],
         "calibrate": lambda: se.calibrate(*given, progress=False),
     }
 

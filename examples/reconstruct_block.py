@@ -1,43 +1,44 @@
-"""Reconstruct a quantized residual block by gradient, scales included, and put it back."""
+"""Block-wise reconstruction: each stage learns its rounding and its ranges, against float."""
 
-import copy
+import random
 
-import nncf
 import timm
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
 import subgraph_extract as se
 
-PATH = "layer2.0"
+
+def reconstruct(
+    model: nn.Module, quantized: nn.Module, data: list[Tensor], steps: int
+) -> nn.Module:
+    """Gradients pass straight through each quantizer, so a weight learns which way to round."""
+    stages = se.blockwise(model, quantized, data)
+    for stage in stages:
+        tensors = stage.region.requires_grad_().parameters()
+        groups = [{"params": x, "lr": 0.01 * float(x.detach().abs().mean())} for x in tensors]
+        optimizer = torch.optim.Adam(groups)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        for inputs, target in random.choices(stage.batches, k=steps):
+            optimizer.zero_grad()
+            F.mse_loss(stage.region(*inputs), target).backward()
+            optimizer.step()
+            schedule.step()
+    return stages.model
 
 
 def main() -> tuple[float, float]:
-    torch.manual_seed(0)
+    torch.manual_seed(0), random.seed(0)
     model = timm.create_model("test_resnet", zero_init_last=False).eval()
-    data = [torch.randn(8, 3, 32, 32) for _ in range(16)]
-    quantized = nncf.quantize(copy.deepcopy(model), nncf.Dataset(data), subset_size=len(data))
+    *data, unseen = torch.randn(17, 8, 3, 32, 32)
+    quantized = se.quantize(model, data, runtime="openvino")
     weights = [q for q in se.trace(quantized, data[0]).quantizers.values() if q.role == "weight"]
     se.write_back(quantized, {q.name: q.grid.replace(bits=3) for q in weights})
 
-    # The block learns to give the float block's output from the quantized model's input.
-    inputs = [found[PATH][0] for found in se.capture(quantized, data[:12], [PATH])]
-    targets = [found[PATH][1] for found in se.capture(model, data, [PATH])]
-    block = se.extract_model(quantized, [PATH], [PATH], example_inputs=data[0]).requires_grad_()
-    optimizer = torch.optim.Adam(block.parameters(), lr=1e-3)
-    for _ in range(10):
-        for x, y in zip(inputs, targets, strict=False):
-            optimizer.zero_grad()
-            F.mse_loss(block(x), y).backward()
-            optimizer.step()
-
-    def error_on_unseen_data() -> float:
-        outputs = [found[PATH][1] for found in se.capture(quantized, data[12:], [PATH])]
-        return F.mse_loss(torch.cat(outputs), torch.cat(targets[12:])).item()
-
-    before = error_on_unseen_data()
-    se.write_back(quantized, {PATH: block})
-    print(f"Error of {PATH} in the model: {before:.3g} -> {(after := error_on_unseen_data()):.3g}")
+    better = reconstruct(model, quantized, data, steps=60)
+    before, after = (F.mse_loss(x(unseen), model(unseen)).item() for x in (quantized, better))
+    print(f"Error of the outputs with 3-bit weights: {before:.3g} -> {after:.3g}")
     return before, after
 
 

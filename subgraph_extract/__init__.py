@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from .ir.layers import Layer
     from .ir.quantizers import Quantizer
     from .optimize.allocate import allocate_bits
+    from .optimize.blockwise import blockwise
     from .optimize.calibrate import calibrate
     from .optimize.quantize import quantize
     from .optimize.recover import recover
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from .optimize.ship import ship
     from .report import Report
     from .speed.accelerate import accelerate
+    from .speed.profile import profile
 
 __all__ = [
     "Block",
@@ -46,6 +48,7 @@ __all__ = [
     "Report",
     "accelerate",
     "allocate_bits",
+    "blockwise",
     "calibrate",
     "capture",
     "compare",
@@ -57,6 +60,7 @@ __all__ = [
     "load",
     "nncf",
     "place",
+    "profile",
     "quantize",
     "recover",
     "retarget",
@@ -89,6 +93,7 @@ _HOMES = {
     "ir.layers": "Layer",
     "ir.quantizers": "Quantizer",
     "optimize.allocate": "allocate_bits",
+    "optimize.blockwise": "blockwise",
     "optimize.calibrate": "calibrate",
     "optimize.quantize": "quantize",
     "optimize.recover": "recover",
@@ -96,6 +101,7 @@ _HOMES = {
     "optimize.ship": "ship",
     "report": "Report",
     "speed.accelerate": "accelerate",
+    "speed.profile": "profile",
 }
 
 register_old_modules()

@@ -5,10 +5,12 @@ import html
 import json
 import math
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from .errors import ExtractionError, suggest
 from .released import Versioned
+from .support.files import PathLike
 
 FORMAT_VERSION = 1
 Row = dict[str, Any]
@@ -23,6 +25,27 @@ class Report(Versioned):
         self.rows = list(rows)
         self.skipped = dict(skipped or {})
         self.summary = summary
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Reads what `to_json` gave."""
+        try:
+            data = json.loads(Path(path).expanduser().read_bytes())
+            version, rows, skipped = (data.pop(key) for key in ("version", "layers", "skipped"))
+        except OSError as error:
+            raise ExtractionError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ExtractionError(
+                f"{path} is not a report. Write one by to_json, or --json."
+            ) from error
+        if version != FORMAT_VERSION:
+            raise ExtractionError(f"{path} is from a later release. Upgrade subgraph-extract.")
+        return cls(rows, skipped, **data)
+
+    @property
+    def ok(self) -> bool:
+        """Of a check: whether something was checked, and all of it passed."""
+        return bool(self.summary["ok"])
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)

@@ -13,6 +13,7 @@ from benchmarks import __main__ as suite
 from benchmarks import (
     calibration,
     common,
+    gates,
     models,
     parity,
     quantization,
@@ -25,7 +26,7 @@ from benchmarks import (
     verdicts,
     whole,
 )
-from examples import demo, reconstruct_block
+from examples import demo, fine_tune, reconstruct_block
 
 
 @pytest.mark.parametrize("peers", [True, False])
@@ -109,7 +110,7 @@ def test_scaling(tmp_path):
     assert scaling.main(["--quick", "--output", str(tmp_path)]) == 0
     assert (
         len(json.loads((tmp_path / "scaling.json").read_text())["results"]["scaling"]["layers"])
-        == 6
+        == 7
     )
 
 
@@ -127,6 +128,16 @@ def test_whole_models(tmp_path, device, monkeypatch):
 def test_demo(capsys):
     assert demo.main(8) == 0
     assert "proved in onnxruntime" in capsys.readouterr().out
+
+
+def test_gates(tmp_path):
+    assert gates.main(["--quick", "--output", str(tmp_path)]) == 0
+    assert json.loads((tmp_path / "gates.json").read_text())["results"]["gates"]["runs"] == 1
+
+
+def test_a_fine_tuned_model_keeps_its_accuracy_in_the_file():
+    trained, shipped = fine_tune.main()
+    assert trained > 0.9 and abs(shipped - trained) < 0.01
 
 
 def test_training_a_block_lowers_its_error_in_the_model():

@@ -20,10 +20,7 @@ from .capture import Taps, Tensors
 
 
 class Parity(Report):
-    @property
-    def ok(self) -> bool:
-        """Whether something was checked, and all of it is within its tolerance."""
-        return bool(self.summary["ok"])
+    """The report of a check against the source."""
 
 
 @on_out_of_memory("the example's batch size")

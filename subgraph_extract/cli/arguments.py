@@ -56,7 +56,10 @@ _COMMANDS = {
         "Write a whole model as ONNX, and prove the file.",
         "timm:resnet18 --checkpoint calibrated.pt --data images --output model.onnx",
     ),
-    "profile": ("Measure each block's latency and memory.", "torchvision:resnet50 --device auto"),
+    "profile": (
+        "Measure each block's parity, latency and memory.",
+        "torchvision:resnet50 --device auto",
+    ),
 }
 _NEEDED = dict.fromkeys(("extract", "calibrate", "export", "ship"), ("output",)) | dict.fromkeys(
     ("quantize", "retarget"), ("runtime", "output")
@@ -245,6 +248,12 @@ def _add_own(name: str, parser: argparse.ArgumentParser) -> None:
     if name in ("compare", "sensitivity", "calibrate", "retarget", "export", "ship"):
         what = "a quantized checkpoint or .pt2 file, in place of --quantize"
         add("--quantized", type=path, metavar="FILE", help=what)
+    if name == "profile":
+        what = "an earlier run's --json; the status is 1 if a layer is slower than there"
+        add("--baseline", type=path, metavar="FILE", help=what)
+        add(
+            "--tolerance", type=float, metavar="ERROR", help="by default, that of each block's type"
+        )
     if name == "compare":
         columns = ["weight_sqnr", "isolated_sqnr", "accumulated_sqnr", "mean_shift"]
         add("--sort", metavar="COLUMN", choices=columns, help="%(choices)s: worst first")

@@ -23,9 +23,8 @@ from ..ir.names import pick_layers
 from ..optimize.allocate import allocate_bits
 from ..optimize.calibrate import calibrate
 from ..report import Report
-from ..speed.profile import profile
+from ..speed.profile import profile_of
 from ..support import ranks
-from ..support.inputs import Spec
 from . import outputs
 from .job import Job
 from .quantize import explaining_missing_nvcc
@@ -76,14 +75,10 @@ def _verify(job: Job) -> Report:
 
 
 def _profile(job: Job) -> Report:
-    blocks, skipped = _blocks(job)
-    rows = [
-        profile(block, Spec(block.layer.input_shape or (), block.weight.dtype).sample(job.device))
-        for block in tqdm(blocks.values(), "Timing", unit="block", disable=None)
-    ]
-    return Report(
-        rows, skipped, device=str(job.device), forward_ms=sum(row["forward_ms"] for row in rows)
-    )
+    options, (blocks, _) = job.options, _blocks(job)
+    baseline = options.baseline and Report.load(options.baseline)
+    parity = verify(job.subject, job.example, batchnorm=options.batchnorm, blocks=blocks)
+    return profile_of(parity, blocks, options.tolerance, baseline)
 
 
 def _compare(job: Job) -> Report:

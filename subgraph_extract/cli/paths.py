@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import ExtractionError
 
 MANIFEST = "manifest.json"
-_INPUTS = ("config", "checkpoint", "quantized", "data", "validation_data")
+_INPUTS = ("config", "checkpoint", "quantized", "data", "validation_data", "baseline")
 _WEIGHTS = ("--checkpoint", "--quantized", "MODEL")
 _SECTION_KEYS = ("root", "path", "checkpoint_path")
 

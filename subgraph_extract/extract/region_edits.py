@@ -31,6 +31,12 @@ def plan_region(program: Program, path: str, region: Region) -> Edits:
         twin = nodes.get(node.name)
         if node.depends is Depends.DATA and node.shape and (twin is None or twin not in call):
             raise ExtractionError(f"The region is not that of {path!r}: it has {node.name!r}.")
+    _check_sharing(program, call, edits := region_edits(nodes, region))
+    return edits
+
+
+def region_edits(nodes: dict[str, Node], region: Region) -> Edits:
+    """`nodes` are the model's, by name."""
     edits: Edits = {}
     for node, held in held_by(region):
         twin = nodes.get(node.name)
@@ -42,7 +48,6 @@ def plan_region(program: Program, path: str, region: Region) -> Edits:
             raise ExtractionError(f"The model has no {node.name!r} of shape {tuple(held.shape)}.")
         else:
             edits |= _edit(twin, held)
-    _check_sharing(program, call, edits)
     return edits
 
 

@@ -1,17 +1,92 @@
-"""One block's latency and memory."""
+"""Each layer's parity and latency, and whether either got worse than in a baseline."""
 
+import contextlib
 import copy
+import functools
+import importlib.metadata
+import platform
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..analysis.verify import Parity, verify
+from ..errors import ExtractionError
 from ..extract.block import Block
-from ..support.timing import peak_bytes, race
+from ..extract.extraction import extract_layers
+from ..report import Report, Row
+from ..support.files import PathLike
+from ..support.inputs import Inputs, Model, Spec
+from ..support.memory import on_out_of_memory
+from ..support.state import grad_mode, under
+from ..support.timing import Work, peak_bytes, race
+
+_PASSES, _RETRIES, _NOISE = 5, 12, 1.25
+"""A layer's time is that of its best pass. One that seems slower, by more than runs differ, gets
+further passes, as a busy moment only ever adds time.
+"""
+_YARDSTICK = "a fixed product"
 
 
-def profile(block: Block, x: Tensor, rounds: int = 7) -> dict[str, Any]:
-    """A report's row. The backward pass is for the gradients of the input and the parameters."""
+@on_out_of_memory("the example's batch size")
+def profile(
+    model: Model,
+    example_inputs: Inputs,
+    *,
+    batchnorm: str = "frozen",
+    tolerance: float | None = None,
+    baseline: Report | PathLike | None = None,
+) -> Parity:
+    """A row for each layer, with its error as `verify` has it, its latency and its memory.
+
+    The report's `ok` is false if a layer is out of `tolerance`, or is slower than in the `baseline`
+    by more than the noise. Times are not compared with those of another machine or version.
+    """
+    blocks = extract_layers(model, example_inputs, batchnorm=batchnorm)
+    return profile_of(
+        verify(model, example_inputs, batchnorm=batchnorm, blocks=blocks),
+        blocks,
+        tolerance,
+        baseline,
+    )
+
+
+@under(grad_mode(False))
+def profile_of(
+    parity: Report, blocks: Mapping[str, Block], tolerance: Any, baseline: Any
+) -> Parity:
+    if not (tolerance is None or (isinstance(tolerance, int | float) and tolerance >= 0)):
+        raise ExtractionError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
+    device = next((x.weight.device for x in blocks.values()), torch.device("cpu"))
+    summary, inputs = environment(device), {name: _input_for(x) for name, x in blocks.items()}
+    earlier, summary["baseline"] = _comparable(baseline, summary)
+    rows = {
+        name: row | block_row(blocks[name], inputs[name], 3)
+        for name, row in zip(blocks, parity, strict=True)
+    }
+    works: dict[str, Work] = {k: functools.partial(x, inputs[k]) for k, x in blocks.items()}
+    square = torch.ones(256, 256, device=device)
+    best = _best_times(works | {_YARDSTICK: lambda: square @ square}, device, earlier)
+    for name, row in rows.items():
+        limit = row["tolerance"] if tolerance is None else tolerance
+        row |= {"forward_ms": best[name], "tolerance": limit, "ok": row["error"] <= limit}
+        row["gflop_s"] = (flops := blocks[name].layer.flops) and flops / best[name] / 1e6
+        if baseline is not None:
+            row["slowdown"] = slowdown = _slowdown(name, best, earlier)
+            row["ok"] &= (slowdown or 0) <= _NOISE
+    summary |= {"forward_ms": sum(best[x] for x in rows), "yardstick_ms": best[_YARDSTICK]}
+    return Parity(
+        rows.values(),
+        parity.skipped,
+        **summary,
+        ok=bool(rows) and all(x["ok"] for x in rows.values()),
+    )
+
+
+def block_row(block: Block, x: Tensor, rounds: int = 7) -> Row:
+    """The backward pass is for the gradients of the input and the parameters."""
     trained = copy.deepcopy(block).requires_grad_()
     with torch.enable_grad():
         leaf = x.detach().clone().requires_grad_()
@@ -33,3 +108,61 @@ def profile(block: Block, x: Tensor, rounds: int = 7) -> dict[str, Any]:
         "weight_mb": sum(tensor.nbytes for tensor in block.state_dict().values()) / 1e6,
         "peak_mb": peak_bytes(works["forward"], x.device) / 1e6,
     }
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    """All that times depend on, beside the model."""
+    machine = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, IndexError):
+        machine = (
+            Path("/proc/cpuinfo").read_text().split("model name")[1].split("\n")[0].strip("\t :")
+        )
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else machine
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["subgraph-extract"] = importlib.metadata.version("subgraph-extract")
+    return {
+        "device": str(device),
+        "machine": machine,
+        "threads": torch.get_num_threads(),
+        "versions": versions,
+    }
+
+
+def _input_for(block: Block) -> Tensor:
+    return Spec(block.layer.input_shape or (), block.weight.dtype).sample(block.weight.device)
+
+
+def _comparable(baseline: Any, here: dict[str, Any]) -> tuple[dict[str, float], str | None]:
+    """The baseline's times, if they compare with this run's, and what is compared."""
+    if baseline is None:
+        return {}, None
+    report = baseline if isinstance(baseline, Report) else Report.load(baseline)
+    if not all(isinstance(row.get("forward_ms"), int | float) for row in report):
+        raise ExtractionError("The baseline has no times. Pass a report that profile gave.")
+    if other := [key for key in here if report.summary.get(key) != here[key]]:
+        said = "; ".join(f"{key} {report.summary.get(key, 'unknown')}" for key in other)
+        return {}, f"only parity is compared, as it is from another setting: {said}"
+    times = {row["name"]: row["forward_ms"] for row in report}
+    return times | {_YARDSTICK: report.summary["yardstick_ms"]}, "parity and times are compared"
+
+
+def _best_times(
+    works: dict[str, Work], device: torch.device, earlier: dict[str, float]
+) -> dict[str, float]:
+    best = dict.fromkeys(works, float("inf"))
+    for number in range(_PASSES + _RETRIES):
+        names = [
+            x for x in works if number < _PASSES or (_slowdown(x, best, earlier) or 0) > _NOISE
+        ]
+        for name in names:
+            (timing,) = race({name: works[name]}, device, rounds=5).values()
+            best[name] = min(best[name], timing.median * 1e3)
+    return best
+
+
+def _slowdown(name: str, times: dict[str, float], earlier: dict[str, float]) -> float | None:
+    """Beyond that of the whole machine, which the yardstick shows."""
+    if not earlier.get(name):
+        return None
+    return times[name] / earlier[name] / max(times[_YARDSTICK] / earlier[_YARDSTICK], 1.0)

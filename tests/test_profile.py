@@ -1,0 +1,70 @@
+"""`profile` as a gate. The clock is ours, so that nothing depends on the machine."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import subgraph_extract as se
+from subgraph_extract.support import timing
+
+from .helpers import LAYERS, Small, images
+from .test_cli import SMALL
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """By layer, its seconds. "all" multiplies everything."""
+
+    def seconds(work, device, repeats=1):
+        layer = getattr(getattr(work, "func", None), "layer", None)
+        return times["all"] * times.get(layer and layer.name, 1.0)
+
+    monkeypatch.setattr(timing, "seconds", seconds)
+    return (times := {"all": 1e-3})
+
+
+def test_a_slower_layer_fails_and_a_busy_machine_does_not(clock, tmp_path):
+    model, x = Small(), images()
+    (file := tmp_path / "base.json").write_text(se.profile(model, x).to_json(), "utf-8-sig")
+    baseline = se.Report.load(file)
+    assert baseline.ok and [row["name"] for row in baseline] == LAYERS
+    assert {"machine", "threads", "versions"} <= baseline.summary.keys()
+    clock["all"] *= 1.6
+    assert se.profile(model, x, baseline=file).ok
+    clock["up"] = 1.5
+    report = se.profile(model, x, baseline=baseline)
+    assert not report.ok and [row["name"] for row in report if not row["ok"]] == ["up"]
+    assert report["up"]["slowdown"] == pytest.approx(1.5)
+    baseline.summary["threads"] += 1
+    report = se.profile(model, x, baseline=baseline)
+    assert (
+        report.ok
+        and "only parity" in report.summary["baseline"]
+        and "threads" in report.summary["baseline"]
+    )
+
+
+def test_parity_is_part_of_it():
+    assert not se.profile(Small(), images(), batchnorm="folded", tolerance=0).ok
+
+
+def test_the_commands_status(run, clock):
+    Path("base.json").write_text(json.dumps(run(f"profile {SMALL}")), "utf-16")
+    assert run(f"profile {SMALL} --baseline base.json")["ok"]
+    clock["fc"] = 2
+    assert not run(f"profile {SMALL} --baseline base.json", 1)["ok"]
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("", "not a report"),
+        ("[]", "not a report"),
+        ('{"version": 2, "layers": [], "skipped": {}}', "later"),
+    ],
+)
+def test_what_is_no_report(content, message, tmp_path):
+    (file := tmp_path / "a.json").write_text(content)
+    with pytest.raises(se.ExtractionError, match=message):
+        se.Report.load(file)
