@@ -275,14 +275,15 @@ def test_a_model_that_fixes_its_batch_gets_a_batch_of_one(path):
     def metric(candidate):
         return float(candidate(torch.zeros(5, 64)).shape == (5, 64))
 
-    assert shipped(Cached(), list(torch.rand(21, 64).split(8)), path, metric=metric, max_drop=0)
+    report = shipped(Cached(), list(torch.rand(21, 64).split(8)), path, metric=metric, max_drop=0)
+    assert report and "only takes a batch of 1" in str(report)
     assert onnxruntime.InferenceSession(path).get_inputs()[0].shape == [1, 64]
 
 
 def test_sizes_that_vary_in_the_data_are_free(path):
     data = [sentences(4, n) | {"attention_mask": torch.ones(4, n).long()} for n in range(4, 12)]
     facts = shipped(llama(1), data, path, agreement=0.9, task="embeddings").summary
-    assert facts["ok"] and facts["integer_layers"] == 8
+    assert facts["ok"] and facts["integer_layers"] == 8 and facts["batch"] is None
     assert served(path, "onnxruntime")(*[torch.ones(3, 17).long()] * 2).shape == (3, 17, 50)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -41,6 +42,8 @@ class Candidate:
     subject: Subject
     integers: float
     """Its share of the layers."""
+    batch: int | None
+    """The only size that the file takes, where the model's code fixes it."""
     expected: float | None = None
     ms: float | None = None
     verdict: Verdict | None = None
@@ -87,15 +90,15 @@ class Files:
         )
         path.parent.mkdir(exist_ok=True)
         options = {"runtime": runtime.name, "processor": self.processor, **self._names}
-        with warnings.catch_warnings(record=True) as said:
+        with warnings.catch_warnings(record=True):
             warnings.simplefilter("always")
             export_onnx(graph, self.example, path, dynamic_axes=self._axes or None, **options)
-        is_fixed = any("only holds for a batch of 1," in str(x.message) for x in said)
-        file = File(functools.partial(self.session, runtime, path), graph, is_fixed)
+        batch = _fixed_batch(path)
+        file = File(functools.partial(self.session, runtime, path), graph, batch == 1)
         subject = Subject(functools.partial(self._run, file), lambda: file)
         layers = self.workspace.program(placement).matches.values() if placement else ()
         integers = sum(x.layer.grid is not None for x in layers) / (len(layers) or 1)
-        self.candidates.append(Candidate(title, runtime, path, placement, subject, integers))
+        self.candidates.append(Candidate(title, runtime, path, placement, subject, integers, batch))
         return self.candidates[-1]
 
     def session(self, runtime: Runtime, path: Path) -> Session:
@@ -140,6 +143,11 @@ class Files:
                         sizes, f"{name}_axis{axis}"
                     )
         return found
+
+
+def _fixed_batch(path: Path) -> int | None:
+    sizes: Any = [x.shape[0] for x in ir.load(path).graph.inputs if x.shape]
+    return sizes[0] if sizes and all(isinstance(x, int) for x in sizes) else None
 
 
 class File(nn.Module):

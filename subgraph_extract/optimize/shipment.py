@@ -62,8 +62,9 @@ class Shipment(Report):
             accuracy += f". The model has {self._shown(plain)}"
         size, float_size = facts["bytes"] / 1e6, facts["float_bytes"] / 1e6
         proof = f"proved in {facts['runtime']}" if facts["proved"] else f"FAILED: {facts['cause']}"
+        only = f", which only takes a batch of {facts['batch']}, as the model's code fixes it"
         return {
-            "file": facts["file"],
+            "file": facts["file"] + (only if facts["batch"] else ""),
             "target": f"{target}, {said}",
             "accuracy": accuracy,
             "counted": counted.replace(" of samples", " samples"),
@@ -90,6 +91,7 @@ def shipment_of(search: Search, best: Candidate, path: Path, model: nn.Module) -
     verdict, proof, target = best.verdict, best.proof.summary, search.target
     summary = {
         "file": str(path),
+        "batch": best.batch,
         "runtime": proof["runtime"],
         **target.facts(),
         "goal": target.goal,
