@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import ExtractionError
 from ..support.trees import named_tensors, tensors_in
+from .outputs import are_probabilities
 
 _SURE, _OVERLAP, _MOST_OBJECTS = 0.5, 0.5, 1000
 
@@ -57,7 +58,7 @@ def _listed(result: Any) -> Objects:
 def _queries(scores: str, boxes: str, results: Sequence[Any]) -> Reader:
     """DETR's last class is "no object", and wins most queries. Its later kin have no such class."""
     logits = torch.cat([_by_last_name(x)[scores].flatten(0, -2) for x in results])
-    is_probability = bool(((logits >= 0) & (logits <= 1)).all())
+    is_probability = are_probabilities(logits)
     shares = logits if is_probability else logits.exp()
     is_softmax = bool((shares.sum(1) - 1).abs().max() < 0.01)
     is_softmax = is_softmax or (not is_probability and bool(logits[:, -1].median() > 0))
@@ -100,7 +101,7 @@ def _anchors(tensors: list[Tensor]) -> Reader:
 def _has_attributes(y: Tensor, axis: int) -> bool:
     rows = y.movedim(axis, -1).flatten(0, 1)
     scores = rows[:, 4:5] if _is_final(rows) else rows[:, 4:]
-    return bool(scores.numel() and scores.min() >= 0 and scores.max() <= 1)
+    return bool(scores.numel()) and are_probabilities(scores)
 
 
 def _is_final(rows: Tensor) -> bool:

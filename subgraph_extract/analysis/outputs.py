@@ -39,6 +39,10 @@ class Output(NamedTuple):
         return counted(y if self.has_channels else y.unsqueeze(-1), mask)
 
 
+def are_probabilities(y: Tensor) -> bool:
+    return bool(((y >= 0) & (y <= 1)).all())
+
+
 def outputs_of(tape: Tape) -> dict[str, Output]:
     """Those that depend on the data, by name."""
     names = port_names("output", tape.calls[""].output_names or [""] * len(tape.outputs))

@@ -12,7 +12,7 @@ from ..ir.linear_op import LinearOp
 from ..ir.node import Node, Tape
 from ..support.trees import map_tensors, tensors_in
 from . import TASKS, detections
-from .outputs import KEEP_LOGITS, Output, outputs_of
+from .outputs import KEEP_LOGITS, Output, are_probabilities, outputs_of
 
 Score = Callable[[Any, Any, Tensor | None], float | None]
 """Of the float result for one sample, another's, and its mask. `None` if it tells nothing."""
@@ -158,7 +158,7 @@ def _own(function: Callable[[Any, Any], Any]) -> Score:
 
 def _threshold(seen: list[Tensor]) -> float:
     """Of probabilities, or else of logits."""
-    return 0.5 if all(((y >= 0) & (y <= 1)).all() for y in seen) else 0.0
+    return 0.5 if all(map(are_probabilities, seen)) else 0.0
 
 
 def _classifier(output: Output, seen: list[Tensor]) -> Callable[[Tensor], Tensor]:

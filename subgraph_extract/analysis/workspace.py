@@ -30,7 +30,7 @@ from .model_pair import ModelPair
 from .outputs import OutputMeter
 from .positions import MaskFunction, mask_of
 from .recordings import Recordings
-from .samples import Batch, Samples, Side, batch_of
+from .samples import Batch, Samples, Side, batch_of, first_samples
 
 Run = Callable[[Batch], list[Tensor]]
 """Gives some model's outputs for a batch."""
@@ -118,6 +118,12 @@ class Workspace:
         if batch not in self._route_of:
             self._route_of[batch] = self._route(batch.load())
         return self._route_of[batch]
+
+    def first_to_fit(self, count: int, route: ModelPair) -> Iterator[Batch]:
+        """Batches to fit that take this route, as many as it takes to have so many samples."""
+        return first_samples(
+            (x for x in self.samples.on(Side.FIT) if self.route(x) is route), count
+        )
 
     def program(self, placement: Placement, route: ModelPair | None = None) -> Program:
         """The quantized model's, with the placement applied. By default, on the first route."""

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ..analysis.probing import Probe
-from ..analysis.samples import Side, first_samples
 from ..analysis.workspace import Workspace
 from ..extract.placement import Edge, Edit, Entry, Placement
 from ..ir.program import Program
@@ -49,8 +48,7 @@ def _noises(workspace: Workspace, placement: Placement) -> Counter[str]:
     """What each activation's quantizer alone adds to the outputs, as a share of their energy."""
     route, noises, signal = workspace.routes[0], Counter[Any](), 0.0
     probe = Probe(models := workspace.pair(placement, route))
-    batches = (x for x in workspace.samples.on(Side.FIT) if workspace.route(x) is route)
-    for batch in first_samples(batches, _PROBED_SAMPLES):
+    for batch in workspace.first_to_fit(_PROBED_SAMPLES, route):
         inputs = models.quantized.inputs(batch.load())
         outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=True)
         noises.update({name: error or 0.0 for name, error in errors.items()})

@@ -7,6 +7,8 @@ and errors for those held out. So each is tried with the errors of those whose m
 import torch
 from torch import Tensor
 
+from ..analysis.outputs import are_probabilities
+
 RIVALS, _NEIGHBOURS = 5, 16
 
 
@@ -16,8 +18,7 @@ def rivals(scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def as_logits(scores: Tensor, like: Tensor) -> Tensor:
-    is_probability = ((like >= 0) & (like <= 1)).all()
-    return scores.float().clamp(min=1e-9).log() if is_probability else scores.float()
+    return scores.float().clamp(min=1e-9).log() if are_probabilities(like) else scores.float()
 
 
 def expected_hits(logits: Tensor, wanted: Tensor, expected: Tensor, actual: Tensor) -> float:

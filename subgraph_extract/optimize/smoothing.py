@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..analysis.positions import counted
-from ..analysis.samples import Side, first_samples
 from ..analysis.workspace import Workspace
 from ..ir import chain, ops
 from ..ir.fusion import Fusion
@@ -74,8 +73,7 @@ def _statistics(workspace: Workspace, layers: list[Node]) -> dict[str, Tensor]:
         return call({})
 
     replay = route.reference.overridden({node: {} for node in layers}, on_call=note)
-    batches = (x for x in workspace.samples.on(Side.FIT) if layers and workspace.route(x) is route)
-    for batch in first_samples(batches, _SAMPLES):
+    for batch in workspace.first_to_fit(_SAMPLES, route) if layers else ():
         replay.run(batch.load())
     everyones = ranks.gather(seen)
     names = (name for each in everyones for name in each)

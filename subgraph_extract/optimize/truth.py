@@ -4,7 +4,6 @@ import statistics
 
 from ..analysis.layer_pair import LayerPair, float_layer_for
 from ..analysis.model_pair import OWN_TRUTH
-from ..analysis.samples import Side, first_samples
 from ..analysis.sensitivity import Study
 from ..analysis.workspace import Workspace
 from ..errors import ExtractionError
@@ -38,8 +37,7 @@ def check_is_a_twin(workspace: Workspace) -> None:
         raise ExtractionError(f"The model has quantizers already, so it takes no twin. {OWN_TRUTH}")
     check_is_quantized(workspace)
     probe, sums = Study(uncalibrated=True).probe(models), [0.0] * 3
-    batches = (x for x in workspace.samples.on(Side.FIT) if workspace.route(x) is models)
-    for batch in first_samples(batches, _SAMPLES):
+    for batch in workspace.first_to_fit(_SAMPLES, models):
         inputs, truth = models.quantized.inputs(batch.load()), workspace.expected(batch)
         given, rounded = (
             models.quantized(inputs),

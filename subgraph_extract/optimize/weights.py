@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from ..analysis.probing import Probe
-from ..analysis.samples import Side, first_samples
 from ..analysis.workspace import Workspace
 from ..extract.block import foldable_steps
 from ..extract.build import bare_block
@@ -116,8 +115,7 @@ def _narrowed_weights(workspace: Workspace, placement: Placement, fusion: Fusion
         )[1]
         weight = probe.floats[layer.node]["weight"] + (narrow - evaluate(layer.weight))
         probe.changes[layer.node][match.name] = {"weight": weight}
-    batches = (x for x in workspace.samples.on(Side.FIT) if workspace.route(x) is route)
-    for batch in first_samples(batches, _PROBED_SAMPLES):
+    for batch in workspace.first_to_fit(_PROBED_SAMPLES, route):
         inputs = models.quantized.inputs(batch.load())
         outputs, errors = probe.estimate(inputs, batch.mask, batch.seed, activations=False)
         errors["signal"] = probe.signal(outputs, batch.mask)
