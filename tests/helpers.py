@@ -99,7 +99,7 @@ def nncf_graph(model, x):
     return build_nncf_graph(model, x)
 
 
-def pt2e(model, x, qat=False, convert=True):
+def pt2e(model, x, qat=False, convert=True, **options):
     """The model with per-channel int8 weights and per-tensor activations, by torchao."""
     from torchao.quantization.pt2e import move_exported_model_to_eval, quantize_pt2e
     from torchao.testing.pt2e._xnnpack_quantizer import (
@@ -108,7 +108,7 @@ def pt2e(model, x, qat=False, convert=True):
     )
 
     config = get_symmetric_quantization_config(is_per_channel=True, is_qat=qat)
-    exported = torch.export.export(copy.deepcopy(model).train(qat), (x,)).module()
+    exported = torch.export.export(copy.deepcopy(model).train(qat), (x,), **options).module()
     prepare = quantize_pt2e.prepare_qat_pt2e if qat else quantize_pt2e.prepare_pt2e
     prepared = prepare(exported, XNNPACKQuantizer().set_global(config))
     prepared(x)

@@ -19,8 +19,10 @@ from .helpers import (
     llama,
     nncf_quantized,
     output,
+    pt2e,
     rounded,
     sentences,
+    served,
     sqnr,
 )
 from .test_placement import placed
@@ -158,3 +160,28 @@ def test_a_second_retarget_keeps_every_grid(detector):
     model, quantized, data = detector
     once = placed(model, quantized, data)
     assert not placed(model, once, [2 * x for x in data]).retarget_report.rows
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.attention = nn.Linear(8, 8), nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.attention(x, x, x, need_weights=False)[0][:, :1].squeeze(1)
+
+
+def test_an_exported_graph_keeps_its_dynamic_axes_and_no_others(tmp_path):
+    model, data, x = Attending().eval(), list(torch.randn(37, 3, 8).split(8)), torch.randn(99, 3, 8)
+    source = pt2e(model, data[0], dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    result = se.retarget(model, source, data, runtime="onnxruntime", timed=False)
+    se.save(result, tmp_path / "a.pt")
+    se.export_onnx(source, data[0], tmp_path / "a.onnx", runtime="onnxruntime")
+    loaded = se.load(model, tmp_path / "a.pt")
+    assert sqnr(result, model, [x]) > sqnr(source, model, [x]) - 3
+    assert torch.equal(loaded(x), result(x))
+    assert sqnr(served(tmp_path / "a.onnx", "onnxruntime"), source, [x]) > 35
+    for module in (result, loaded):
+        with pytest.raises(se.GuardError, match="recorded for shape"):
+            module(torch.randn(8, 4, 8))

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def walk(
     tape = sandbox.run(recorder, body, conditions)
     _name_ends(model, tape)
     if is_exported(model):
+        if tape.baked_from == sys.maxsize:  # Every size that the graph reads was followed.
+            tape.free_axes = _dynamic_axes(model, tape)
         tape.baked_from = 0
     if training or is_exported(model):
         _refuse_training_mode(tape)
@@ -54,6 +57,16 @@ def _name_ends(model: fx.GraphModule, tape: Tape) -> None:
     names = {tape.aliases.get(holder.name): str(holder.target) for holder in holders}
     if len({names.get(node) for node in tape.inputs} - {None}) == len(tape.inputs):
         tape.calls[""].input_names = [names[node] for node in tape.inputs]
+
+
+def _dynamic_axes(model: fx.GraphModule, tape: Tape) -> list[list[int]]:
+    """A size that the export fixed prints as a number, even where its type is symbolic."""
+    holders = model.graph.find_nodes(op="placeholder")
+    shapes = {tape.aliases.get(x.name): getattr(x.meta.get("val"), "shape", ()) for x in holders}
+    return [
+        [axis for axis, size in enumerate(shapes.get(node, ())) if not str(size).isdigit()]
+        for node in tape.inputs
+    ]
 
 
 def is_exported(model: Any) -> bool:

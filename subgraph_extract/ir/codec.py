@@ -49,6 +49,7 @@ def encode(tape: Tape) -> Json:
         "baked_from": None if tape.baked_from == sys.maxsize else tape.baked_from,
         "same_padded": sorted(tape.same_padded),
         **({"numbers": encode_value(tape.numbers)} if tape.numbers else {}),
+        **({"free_axes": tape.free_axes} if any(tape.free_axes) else {}),
     }
 
 
@@ -70,6 +71,7 @@ def decode(spec: Json) -> Tape:
     tape.inputs, tape.outputs, tape.guards = value_of(spec["ends"])
     tape.baked_from = sys.maxsize if spec["baked_from"] is None else spec["baked_from"]
     tape.numbers, tape.audited = value_of(spec.get("numbers", ["dict"])), True
+    tape.free_axes = [list(map(int, axes)) for axes in spec.get("free_axes", [])]
     return tape
 
 

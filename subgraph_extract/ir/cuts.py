@@ -166,8 +166,13 @@ def _fixed_sizes(
         return {}
     only_spatial = not pinned and all(map(_is_spatial, suspects))
     first_axis = 1 if only_spatial else 0  # Padding and pooling hold for any batch.
+    free = {} if pinned else dict(zip(tape.inputs, tape.free_axes, strict=False))
     return {
-        node: {axis: size for axis, size in enumerate(node.shape or ()) if axis >= first_axis}
+        node: {
+            axis: size
+            for axis, size in enumerate(node.shape or ())
+            if axis >= first_axis and axis not in free.get(node, ())
+        }
         for node in inputs
     }
 

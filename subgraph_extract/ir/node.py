@@ -115,6 +115,8 @@ class Tape(Versioned):
     """The positions at which Python code asked for an activation's rank."""
     baked_from: int = sys.maxsize
     """From this position on, a plain number may be a size of the example in disguise."""
+    free_axes: list[list[int]] = field(default_factory=list)
+    """For each input, those that were exported as dynamic. No plain number is their size."""
     untraced_values: bool = False
     """Whether values of the inputs reached Python code as plain numbers or arrays."""
     numbers: dict[int, Node] = field(default_factory=dict)
@@ -130,7 +132,8 @@ class Tape(Versioned):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state.pop("returns_numbers", None)
-        super().__setstate__({"disputed": {}, "numbers": {}} | state)  # Earlier versions lack them.
+        # Earlier versions lack these.
+        super().__setstate__({"disputed": {}, "numbers": {}, "free_axes": []} | state)
 
     @functools.cached_property
     def users(self) -> list[list[Node]]:

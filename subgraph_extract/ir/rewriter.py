@@ -100,7 +100,7 @@ class Rewriter:
 
         tape = Tape(kept, audited=True, example=old.example, baked_from=position(old.baked_from))
         tape.inputs, tape.outputs, tape.guards, tape.numbers = ends
-        tape.rank_reads = list(map(position, old.rank_reads))
+        tape.rank_reads, tape.free_axes = list(map(position, old.rank_reads)), old.free_axes
         tape.same_padded = {self._new[index].index for index in old.same_padded}
         alive = set(kept)
         for name, call in old.calls.items():
