@@ -162,7 +162,7 @@ RUNTIME = Runtime(
     without_vnni=(
         known_bugs.SATURATION,
         KnownBug(
-            "saturation, as the product of two 8-bit activations overflows without VNNI",
+            "saturation, as attention's products of two 8-bit activations overflow without VNNI",
             workarounds.hide_products,
             known_bugs.FOR_ANY_PROCESSOR,
         ),
