@@ -251,7 +251,7 @@ class Rounder(nn.Module):
     def __init__(self, scale, low=-128, high=127):
         super().__init__()
         self.register_buffer("scale", torch.as_tensor(scale).clone())
-        self.register_buffer("zero", torch.zeros(self.scale.shape, dtype=torch.int32))
+        self.register_buffer("zero", torch.zeros_like(self.scale, dtype=torch.int32))
         self.limits = low, high
 
     def forward(self, x):

@@ -19,6 +19,7 @@ from subgraph_extract.support.state import measuring
 from .helpers import (
     Net,
     Small,
+    by_torchao,
     calibrated,
     close,
     compressed,
@@ -65,12 +66,21 @@ def test_the_whole_way(data_on, float_on, model, path):
     assert se.verify_onnx(better, data[1], path).ok
 
 
+@pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_our_copy_of_nncfs_quantizer_rounds_as_its_kernel_does(dtype, model):
+def test_our_copy_of_nncfs_quantizer_rounds_as_its_kernel_does(dtype, bits, model):
     model, data = model.to(dtype), [x.to(dtype) for x in pictures()]
-    quantized = by_nncf(model, data)
+    quantized = by_nncf(model, data, bits)
     assert se.verify(quantized, data[0], batchnorm="folded").ok
-    assert measuring(sqnr)(whole(quantized, data[0]), quantized, data) > 35
+    assert measuring(sqnr)(whole(quantized, data[0]), quantized, data) > 50
+    assert se.sensitivity(model, quantized, data).rows
+
+
+def test_weights_that_are_packed_for_tensor_cores():
+    config = pytest.importorskip("torchao.quantization").Int4WeightOnlyConfig
+    model, (x, other) = nn.Linear(256, 64).to(GPU).bfloat16(), torch.randn(2, 8, 256).to(GPU)
+    packed = by_torchao(model, config(64, int4_packing_format="tile_packed_to_4d"))
+    assert sqnr(whole(packed, x.bfloat16()), packed, [other.bfloat16()]) > 40
 
 
 def under_autocast(m, x):

@@ -5,11 +5,12 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
+from examples.reconstruct_block import reconstruct
 from subgraph_extract.cli.models import load_program
 from subgraph_extract.cli.outputs import write_program
 from subgraph_extract.support.devices import widest_float
 
-from .helpers import Net, Small, close, images, nncf_quantized, rounded, whole
+from .helpers import Net, Small, close, images, mlp, nncf_quantized, rounded, served, sqnr, whole
 from .test_onnx import run
 
 
@@ -78,3 +79,24 @@ def test_a_device_without_float64(models, monkeypatch):
         assert better.calibration_report["conv"]["changed"] > 0
     finally:
         widest_float.cache_clear()
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_model_ships_from_its_device(is_quantized, device, path):
+    model, data = Small().to(device), [images(16) for _ in range(12)]
+    twin = se.quantize(model, data, runtime="onnxruntime") if is_quantized else None
+    report = se.ship(model, data, path, quantized=twin, output_sqnr=20, runtime="onnxruntime")
+    assert report.ok and len(report.summary["candidates"]) > 1
+    assert sqnr(served(path, "onnxruntime"), model.cpu(), [images(64)]) > 20
+
+
+def test_weights_in_groups_are_calibrated_on_their_device(device):
+    model, data = mlp(256, 256, 8).to(device), [torch.randn(32, 256) for _ in range(4)]
+    quantized = se.quantize(model, data, runtime="onnxruntime", weight_bits=4)
+    assert sqnr(quantized, model, [x.to(device) for x in data]) > 15
+
+
+def test_stages_train_on_the_models_device(device):
+    model, data = Small().to(device), [images(8).to(device) for _ in range(4)]
+    better = reconstruct(model, quantized := rounded(model, 3), data, steps=30)
+    assert sqnr(better, model, data) > sqnr(quantized, model, data)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 from torchao.quantization import qat
+from torchao.utils import TorchAOBaseTensor
 
 import subgraph_extract as se
 from subgraph_extract.frontends.rewrites import REWRITES
@@ -151,6 +152,29 @@ def test_other_formats_extract_without_a_grid_or_are_skipped():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(REWRITES, "linear", lambda *_: None)
         assert "Int8Tensor" in se.trace(odd, x).skipped["layers.0"]
+
+
+class Packed(TorchAOBaseTensor):
+    """As torchao's for tensor cores: only a product shows its values."""
+
+    tensor_data_names, tensor_attribute_names = ["mirrored"], []  # noqa: RUF012
+
+    def __new__(cls, mirrored):
+        return torch.Tensor._make_wrapper_subclass(cls, mirrored.shape)
+
+    def __init__(self, mirrored):
+        self.mirrored = mirrored
+
+
+@Packed.implements_torch_function(nn.functional.linear)
+def packed_product(linear, types, args, kwargs):
+    return linear(args[0], args[1].mirrored.flip(0), *args[2:])
+
+
+def test_a_format_that_only_its_kernel_reads_is_extracted():
+    model, (x, other) = nn.Linear(16, 4), torch.randn(2, 8, 16)
+    model.weight = nn.Parameter(Packed(torch.randn(4, 16)), requires_grad=False)
+    close(whole(model, x)(other), model(other))
 
 
 def test_a_graph_holds_packed_weights_as_they_are_stored():

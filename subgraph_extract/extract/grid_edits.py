@@ -75,13 +75,13 @@ def _add(plan: GridPlan, match: QuantizerMatch, site: QuantizerCall, setting: Se
     old = evaluate(argument)
     if not isinstance(old, Tensor):
         raise cannot_store(match, "the model's code computes it")
-    if value.numel() != old.numel():  # One zero point for all the scales.
-        value = value.flatten()[: old.numel()]
-    if torch.equal(value.reshape(old.shape).to(old.dtype), old):
+    # The model may keep one zero point for all the scales.
+    value = value.flatten()[: old.numel()].reshape(old.shape).to(old.device)
+    if torch.equal(value.to(old.dtype), old):
         return
     edits = invert(argument, value)
     weights = constants_of(site.source)[:1] if site.source and not site.source.depends else []
-    reached = are_named(edits) and is_close(evaluate(argument, edits), value.reshape(old.shape))
+    reached = are_named(edits) and is_close(evaluate(argument, edits), value)
     if not reached or edits.keys() & weights:
         raise cannot_store(match, "the model computes it, and does not keep it in a tensor")
     plan.tensors.update(edits)

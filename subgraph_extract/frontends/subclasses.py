@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..ir import fake_quant, ops
 from ..ir.interpreter import evaluate, run_node
 from ..ir.node import Depends, Node
-from ..support.memory import raise_if_out_of_memory
+from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.tolerances import is_close
 from .builder import Builder
 
@@ -53,15 +54,25 @@ def lower_weight(builder: Builder, weight: Any, name: str) -> Node:
             kwargs,
         )
         return builder.add(ops.NormalizedCall(*call))
-    try:
-        values = getattr(weight, "get_original_weight", weight.dequantize)().to(weight.dtype)
-    except Exception as error:  # It has no such method, or none for this device.
-        raise_if_out_of_memory(error)
-        values = weight
-    if is_wrapper(values):
+    if (values := _dequantized(weight)) is None:
         return builder.add_opaque([], f"it is a {kind}, which only its own kernels can read")
     copy = "dequantized_copy", fake_quant.dequantized_copy, (part("", values),), {"origin": kind}
     return builder.add(ops.NormalizedCall(*copy))
+
+
+def _dequantized(weight: Any) -> Tensor | None:
+    """A format that is packed for one kernel may show its values only in a product."""
+
+    def by_product() -> Tensor:
+        identity = torch.eye(weight.shape[-1], dtype=weight.dtype, device=weight.device)
+        # Overrides are switched off while a model's tensors are read.
+        return weight.__torch_function__(F.linear, (type(weight),), (identity, weight)).T
+
+    for read in (getattr(weight, "get_original_weight", weight.dequantize), by_product):
+        with ignoring(Exception):  # It has no such method, or none for this device.
+            if not is_wrapper(values := read().to(weight.dtype)):
+                return values.contiguous()
+    return None
 
 
 def confirm(node: Node, operands: list[tuple[Node, Tensor]], result: Any) -> None:

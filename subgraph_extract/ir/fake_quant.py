@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from ..support.devices import at_least_float32
 from .rounding import nearest, snapped, steps_of
 
 TOKEN_PEAK = 127
@@ -164,9 +165,10 @@ def _fake_quantize(
     learned_low: Tensor | None,
 ) -> Tensor:
     density, high = torch.full_like(span, levels - 1) / span, low + span
-    steps = torch.maximum(torch.minimum(x.detach(), high), low).sub_(low).mul_(density)
-    away = x.is_cuda  # NNCF's CUDA kernel rounds ties away from zero, and its CPU kernel to even.
-    y = nearest(steps.sub_(nearest(-low * density, away)), away).div_(density)
+    # Unlike NNCF's CPU kernel, its CUDA one counts in float32 and rounds ties away from zero.
+    away, values = x.is_cuda, x.detach().to(at_least_float32(x.dtype) if x.is_cuda else x.dtype)
+    steps = torch.maximum(torch.minimum(values, high), low).sub_(low).mul_(density)
+    y = nearest(steps.sub_(nearest(-low * density, away)), away).div_(density).to(x.dtype)
     learned = [x, learned_span] if learned_low is None else [x, learned_span, learned_low]
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in learned)):
         return y
