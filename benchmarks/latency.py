@@ -128,6 +128,8 @@ def contenders(block: se.Block, x: Tensor, theirs: Any, runtimes: bool) -> tuple
     calls["block"] = block, x
     calls["accelerate, default layout"] = se.accelerate(block, x), x
     calls["accelerate"] = (fast := se.accelerate(block, last)), last
+    if x.is_cuda:  # There a block is so quick that watching its weights shows.
+        calls["accelerate, frozen"] = se.accelerate(block, x, frozen=True), x
     if block.layer.input_grid and x.is_cpu and x.dtype == torch.float32:
         calls["accelerate, int8"] = se.accelerate(block, last, int8=True), last
         if runtimes:

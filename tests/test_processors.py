@@ -16,7 +16,7 @@ import subgraph_extract as se
 from subgraph_extract.deploy import processors
 from subgraph_extract.support.devices import may_saturate
 
-from .helpers import Net, Rounder, Small, images, nncf_quantized, rounded
+from .helpers import Net, Rounder, Small, by_extremes, images, nncf_quantized, rounded, sqnr
 from .test_known_bugs import upsampled
 from .test_onnx import stored_weights
 
@@ -163,6 +163,17 @@ def test_retarget_narrows_weights_for_any_processor_alone():
     result = retargeted(model, quantized, data, processor="vnni")
     old, new = (se.trace(x, data[0]).layers[1].grid for x in (quantized, result))
     assert torch.equal(old.integers(), new.integers())
+
+
+def test_a_very_accurate_model_keeps_the_eighth_bit_that_makes_it_so():
+    """Its weights are exact with 8 bits. With 7 they would still be within 35 dB."""
+    model = nn.Sequential(nn.Linear(64, 16, bias=False)).eval()
+    model[0].weight.data = torch.randint(-127, 128, (16, 64)).index_fill(1, torch.tensor(0), 127) / 127
+    data, unseen = ([torch.rand(64, 64) - 0.5 for _ in range(4)] for _ in range(2))
+    quantized = by_extremes(model, data, 8)
+    result = retargeted(model, quantized, data)
+    assert peaks(result, data[0]) == [127]
+    assert sqnr(result, model, unseen) > sqnr(quantized, model, unseen) - 4
 
 
 def test_a_weight_keeps_its_eighth_bit_where_accuracy_needs_it():

@@ -184,3 +184,15 @@ def test_sparse_activations_are_not_shrunk_away():
     unseen, *data = (torch.randn(1024, 64) for _ in range(5))
     better = calibrated(model, rounded(model, 2), data, steps=STEPS[1:])
     assert 0.95 < better(unseen).mean() / model(unseen).mean() < 1.05
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_nncfs_quantizers_are_calibrated_in_half_precision(dtype, bits, device):
+    model = mlp(*[64] * 5).to(device, dtype)
+    *data, unseen = (torch.randn(9, 64, 16) @ torch.randn(16, 64) / 4).to(device, dtype)
+    quantized = nncf_quantized(model, data, bits)
+    better = calibrated(model, quantized, data, steps=list(STEPS))
+    assert all(layer.grid for layer in se.trace(better, unseen).layers)
+    gain = sqnr(better, model, [unseen]) - sqnr(quantized, model, [unseen])
+    assert gain > (2 if bits == 4 else -0.5)

@@ -136,7 +136,6 @@ class Study:
             worst = sorted(self.local, key=self.local.__getitem__)[:_MOST_RUINED]
             self.toggled |= {name for name in worst if self.local[name] < _RUINED_SQNR}
         self.toggled |= {name for name, error in errors.items() if error is None}
-        self.toggled |= {name for name, error in errors.items() if error is None}
         estimates = {name: x or 0.0 for name, x in errors.items() if name not in self.toggled}
         others = [name for name in errors if name in self.toggled]
         toggled = probe.toggled(

@@ -18,6 +18,8 @@ from .rounding import snapped
 
 _SLACK = 1e-3
 """How many steps from an integer the rounding errors of float32 can put a value on the grid."""
+_ROUNDINGS = 5
+"""In a narrow type, NNCF rounds both ends, their distance, the step and then the value."""
 SAFE_PEAK = 64
 """Without VNNI, x86's integer kernels saturate on weights whose integers are larger."""
 
@@ -196,7 +198,7 @@ def _integers_to(eps: float, grid: Grid, weight: Tensor) -> Tensor | None:
     scale, zero = grid.broadcast(weight)
     steps = weight.detach().to(scale.dtype) / scale
     nearest = steps.round().clamp(grid.qmin - zero, grid.qmax - zero)
-    if not ((steps - nearest).abs_() <= nearest.abs().mul_(1.5 * eps).add_(_SLACK)).all():
+    if not ((steps - nearest).abs_() <= nearest.abs().mul_(_ROUNDINGS * eps / 2).add_(_SLACK)).all():
         return None
     integers = nearest.to(torch.int64 if grid.bits > 16 else torch.int32) + zero.int()
     if grid.stored is None or grid.stored.shape != weight.shape or eps * 2**grid.bits < 0.5:

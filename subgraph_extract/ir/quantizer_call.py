@@ -54,6 +54,8 @@ class QuantizerCall:
     """If set, the parameters are repeated so often along each axis, and not broadcast."""
     has_limits: bool = True
     """Whether `settings` can change the number of bits."""
+    skips: bool = False
+    """Whether it counts in so narrow a type that no input gives some of its integers."""
     identity: Hashable = None
     """Sites that agree in this are one quantizer."""
     name: str = ""

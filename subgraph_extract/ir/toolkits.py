@@ -123,7 +123,9 @@ def _nncf(node: Node) -> QuantizerCall:
             values["input_range"] = new.scale * (new.qmax - new.qmin) - eps
         return [Setting(node, key, value) for key, value in values.items()]
 
-    return QuantizerCall(node, node.args[0], parameters, settings=settings)
+    counts_in = torch.float32 if node.kind == "signed_scale_quantize" else node.dtype
+    skips = torch.finfo(counts_in or torch.float32).eps * given["levels"] >= 0.5
+    return QuantizerCall(node, node.args[0], parameters, settings=settings, skips=skips)
 
 
 def _fake_quantize(node: Node) -> QuantizerCall:

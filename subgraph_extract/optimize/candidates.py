@@ -90,8 +90,7 @@ class Files:
         )
         path.parent.mkdir(exist_ok=True)
         options = {"runtime": runtime.name, "processor": self.processor, **self._names}
-        with warnings.catch_warnings(record=True):
-            warnings.simplefilter("always")
+        with warnings.catch_warnings(action="ignore"):
             export_onnx(graph, self.example, path, dynamic_axes=self._axes or None, **options)
         batch = _fixed_batch(path)
         file = File(functools.partial(self.session, runtime, path), graph, batch == 1)

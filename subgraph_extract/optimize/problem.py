@@ -16,6 +16,7 @@ from ..analysis.sqnr import SQNRMeter
 from ..errors import ExtractionError, first_sentence
 from ..extract.block import Block
 from ..extract.layer_edits import plan_together, sharers
+from ..ir.find_quantizer import constant_site
 from ..ir.grid import Grid, with_integers
 from ..ir.node import constants_of
 from ..ir.program import Program
@@ -203,6 +204,8 @@ class LayerProblem:
         if self.current.grid is None:
             found = self.program.quantizers.get(f"{self.match.name}.weight")
             raise ExtractionError(found.quantizer.note if found else "its weight is not quantized")
+        if (site := constant_site(self.match.weight)) and site.skips:
+            raise ExtractionError(f"in {site.node.dtype}, its quantizer skips some integers")
         (stored, *_) = constants_of(self.match.weight)
         other = -stored.value if stored.value.is_floating_point() else ~stored.value
         own = {node for match in self.matches for node in (match.node, *match.chain)}

@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
             return "none of the samples that judge has an object. Pass more that do"
         if self.needed is None:
             return "the count is so near the target that no number of samples is likely to show it"
-        return f"too few samples to show it. About {self.needed:,} that are not fitted would"
+        return f"too few samples to show it. That takes about {self.needed:,}, beside those to fit"
 
 
 class Target:

@@ -122,7 +122,9 @@ def _narrowed_weights(workspace: Workspace, placement: Placement, fusion: Fusion
         errors["as given"] = probe.noise(models.quantized(inputs), outputs, batch.mask)
         noises.update({name: error or 0.0 for name, error in errors.items()})
     total = sum(ranks.gather(noises), Counter[Any]())
-    allowed = max(total["as given"], total["signal"] * TIES_TOLERANCE**2)
+    allowed = total["as given"]
+    if all(x.role != "activation" for x in program.quantizers.values()):  # Their error is to come.
+        allowed = max(allowed, total["signal"] * TIES_TOLERANCE**2)
     names = (program.weight_quantizer(layer).name for layer in layers)
     return {name for name in names if total[name] <= allowed}
 
