@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import subgraph_extract as se
 from examples.models import encoder_decoder
+from examples.reconstruct_block import reconstruct
 from subgraph_extract.cli.quantize import quantize
 from subgraph_extract.optimize import STEPS
 
@@ -32,6 +33,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
     parser.add_argument("--scored", type=int, default=512, help="how many images to score on")
     parser.add_argument("--default-steps", action="store_true", help="add a row for those")
+    parser.add_argument(
+        "--blockwise", type=int, metavar="STEPS", help="add a row for examples/reconstruct_block.py"
+    )
     args = parser.parse_args(argv)
     size = 32 if args.quick else 224
     data, _ = common.images(args, "calibration", 128, size)
@@ -40,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
     reports = {}
     for run in ["decoder:w4a8"] if args.quick else args.runs:
         name, setting = run.split(":")
-        reports[run] = subject(name).measure(setting, args.default_steps)
+        reports[run] = subject(name).measure(setting, args.default_steps, args.blockwise)
         print(f"{run}\n{reports[run]}", file=sys.stderr)
     common.publish("calibration", reports, args)
 
@@ -79,7 +83,7 @@ class Subject:
             return self.four_bit
         return recipes.low_bit_resnet(self.four_bit, "w3a8" if setting == "mixed" else setting)
 
-    def measure(self, setting: str, default_steps: bool) -> se.Report:
+    def measure(self, setting: str, default_steps: bool, blockwise: int | None) -> se.Report:
         """A pass is one run of the quantized model over the calibration images."""
         quantized, summary = self.quantized(setting), {}
         outputs, seconds = common.timed(self.outputs, quantized)
@@ -98,6 +102,9 @@ class Subject:
                 se.calibrate, self.model, quantized, self.data, steps=steps
             )
             rows.append(self.row(", ".join(steps), self.outputs(better), seconds / one_pass))
+        if blockwise:
+            better, seconds = common.timed(reconstruct, self.model, quantized, self.data, blockwise)
+            rows.append(self.row("block-wise", self.outputs(better), seconds / one_pass))
         return se.Report(rows, seconds_per_pass=one_pass, **summary)
 
     def row(self, name: str, outputs: Tensor, passes: float | None = None) -> dict[str, Any]:

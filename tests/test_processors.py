@@ -168,7 +168,9 @@ def test_retarget_narrows_weights_for_any_processor_alone():
 def test_a_very_accurate_model_keeps_the_eighth_bit_that_makes_it_so():
     """Its weights are exact with 8 bits. With 7 they would still be within 35 dB."""
     model = nn.Sequential(nn.Linear(64, 16, bias=False)).eval()
-    model[0].weight.data = torch.randint(-127, 128, (16, 64)).index_fill(1, torch.tensor(0), 127) / 127
+    model[0].weight.data = (
+        torch.randint(-127, 128, (16, 64)).index_fill(1, torch.tensor(0), 127) / 127
+    )
     data, unseen = ([torch.rand(64, 64) - 0.5 for _ in range(4)] for _ in range(2))
     quantized = by_extremes(model, data, 8)
     result = retargeted(model, quantized, data)

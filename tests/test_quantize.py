@@ -311,7 +311,7 @@ def test_its_ranges_and_weights_train():
     result = quantized(model, data).requires_grad_()
     (result(data[0]) - model(data[0]).detach()).square().sum().backward()
     moved = {name for name, x in result.named_parameters() if x.grad is not None and x.grad.any()}
-    assert any(x.endswith(".scale") for x in moved) and any(x.endswith(".value") for x in moved)
+    assert any(x.endswith(".range") for x in moved) and any(x.endswith(".value") for x in moved)
 
 
 @pytest.mark.parametrize(
@@ -345,3 +345,20 @@ def test_the_commands_need_no_toolkit(run, monkeypatch):
     assert run(f"export {given} --quantize int8 --output b.onnx")["integer_layers"] == 4
     assert "checkpoint" in run(f"quantize {given} --output c.onnx", 2)
     assert "--data" in run(f"quantize {SMALL} --runtime openvino --output c.pt", 2)
+
+
+def test_ranges_survive_adam_at_its_usual_rate():
+    """Each step of Adam moves a parameter by about its rate, which is more than these scales."""
+    model, (*data, unseen) = Small(), [0.02 * images(32) for _ in range(9)]
+    quantized = se.quantize(model, data, runtime="onnxruntime").requires_grad_()
+
+    def scales():
+        found = se.trace(quantized, unseen).quantizers.values()
+        return torch.stack([x.grid.scale for x in found if x.role == "activation"])
+
+    before, optimizer = scales(), torch.optim.Adam(quantized.parameters(), 1e-3)
+    for x in data:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(quantized(x), torch.arange(32) % 5).backward()
+        optimizer.step()
+    assert 0 < (scales() / before).log().abs().max() < 0.2

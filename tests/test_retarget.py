@@ -135,11 +135,11 @@ def test_ranges_that_were_parameters_can_be_trained():
     model, data = Small(), [images(8) for _ in range(4)]
     learnt = placed(model, nncf_quantized(model, data), data).requires_grad_()
     learnt(data[0]).square().sum().backward()
-    scales = {k: x.grad for k, x in learnt.named_parameters() if k.endswith(".scale")}
+    scales = {k: x.grad for k, x in learnt.named_parameters() if k.endswith(".range")}
     assert len(scales) == len(se.trace(learnt, data[0]).quantizers)
     assert all(x is not None and x.any() for x in scales.values())
     fixed = placed(model, by_extremes(model, data), data)
-    assert not any(name.endswith(".scale") for name, _ in fixed.named_parameters())
+    assert not any(name.endswith(".range") for name, _ in fixed.named_parameters())
 
 
 def test_a_layer_whose_weight_is_borrowed_keeps_its_name():

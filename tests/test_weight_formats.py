@@ -157,7 +157,7 @@ def test_other_formats_extract_without_a_grid_or_are_skipped():
 class Packed(TorchAOBaseTensor):
     """As torchao's for tensor cores: only a product shows its values."""
 
-    tensor_data_names, tensor_attribute_names = ["mirrored"], []  # noqa: RUF012
+    tensor_data_names, tensor_attribute_names = ["mirrored"], []
 
     def __new__(cls, mirrored):
         return torch.Tensor._make_wrapper_subclass(cls, mirrored.shape)
