@@ -198,9 +198,8 @@ def _integers_to(eps: float, grid: Grid, weight: Tensor) -> Tensor | None:
     scale, zero = grid.broadcast(weight)
     steps = weight.detach().to(scale.dtype) / scale
     nearest = steps.round().clamp(grid.qmin - zero, grid.qmax - zero)
-    if not (
-        (steps - nearest).abs_() <= nearest.abs().mul_(_ROUNDINGS * eps / 2).add_(_SLACK)
-    ).all():
+    blur = nearest.abs().mul_(_ROUNDINGS * eps / 2).add_(_SLACK)
+    if not ((steps - nearest).abs_() <= blur).all():
         return None
     integers = nearest.to(torch.int64 if grid.bits > 16 else torch.int32) + zero.int()
     if grid.stored is None or grid.stored.shape != weight.shape or eps * 2**grid.bits < 0.5:
