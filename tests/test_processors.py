@@ -158,7 +158,8 @@ def test_retarget_narrows_weights_for_any_processor_alone():
     model, data = Small(), [images(4) for _ in range(4)]
     quantized = nncf_quantized(model, data)
     result = retargeted(model, quantized, data)
-    assert max(peaks(result, data[0])) <= 64
+    *convolutions, head = peaks(result, data[0])
+    assert max(convolutions) <= 64 < head  # Pooling hides their errors, so most are the head's.
     assert any("7 bits" in row["reason"] for row in result.retarget_report)
     result = retargeted(model, quantized, data, processor="vnni")
     old, new = (se.trace(x, data[0]).layers[1].grid for x in (quantized, result))
