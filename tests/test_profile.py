@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.support import timing
@@ -68,3 +70,15 @@ def test_what_is_no_report(content, message, tmp_path):
     (file := tmp_path / "a.json").write_text(content)
     with pytest.raises(se.ExtractionError, match=message):
         se.Report.load(file)
+
+
+def test_a_baseline_is_compared_only_where_it_had_the_same_work():
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1)), torch.randn(1, 3, 8, 8)
+    baseline = se.profile(model, x)
+    for other in (nn.Sequential(model), x), (model, x[..., :4]):
+        with pytest.raises(se.ExtractionError, match="no layer with the name and the input shape"):
+            se.profile(*other, baseline=baseline)
+    longer = se.profile(model.append(nn.Conv2d(3, 3, 1)), x, baseline=baseline)
+    assert "no time for 1 of the layers, such as '1'" in longer.summary["baseline"]
+    wider = se.profile(model.double(), x.double(), baseline=baseline)
+    assert "only parity" in wider.summary["baseline"] and "float32" in wider.summary["baseline"]

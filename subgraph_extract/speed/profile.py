@@ -61,7 +61,8 @@ def profile_of(
         raise ExtractionError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
     device = next((x.weight.device for x in blocks.values()), torch.device("cpu"))
     summary, inputs = environment(device), {name: _input_for(x) for name, x in blocks.items()}
-    earlier, summary["baseline"] = _comparable(baseline, summary)
+    summary["dtypes"] = sorted({str(x.dtype).removeprefix("torch.") for x in inputs.values()})
+    earlier, summary["baseline"] = _comparable(baseline, summary, inputs)
     rows = {
         name: row | block_row(blocks[name], inputs[name], 3)
         for name, row in zip(blocks, parity, strict=True)
@@ -133,18 +134,29 @@ def _input_for(block: Block) -> Tensor:
     return Spec(block.layer.input_shape or (), block.weight.dtype).sample(block.weight.device)
 
 
-def _comparable(baseline: Any, here: dict[str, Any]) -> tuple[dict[str, float], str | None]:
+def _comparable(
+    baseline: Any, here: dict[str, Any], inputs: dict[str, Tensor]
+) -> tuple[dict[str, float], str | None]:
     """The baseline's times, if they compare with this run's, and what is compared."""
     if baseline is None:
         return {}, None
     report = baseline if isinstance(baseline, Report) else Report.load(baseline)
-    if not all(isinstance(row.get("forward_ms"), int | float) for row in report):
+    if not all(isinstance(x.get("forward_ms"), int | float) and "input" in x for x in report):
         raise ExtractionError("The baseline has no times. Pass a report that profile gave.")
+    shapes = {(name, tuple(x.shape)) for name, x in inputs.items()}
+    times = {x["name"]: x["forward_ms"] for x in report if (x["name"], tuple(x["input"])) in shapes}
+    if not times:
+        raise ExtractionError(
+            "The baseline has no layer with the name and the input shape of one here. "
+            "Profile the same model on inputs of the same size, or make a new baseline."
+        )
     if other := [key for key in here if report.summary.get(key) != here[key]]:
         said = "; ".join(f"{key} {report.summary.get(key, 'unknown')}" for key in other)
         return {}, f"only parity is compared, as it is from another setting: {said}"
-    times = {row["name"]: row["forward_ms"] for row in report}
-    return times | {_YARDSTICK: report.summary["yardstick_ms"]}, "parity and times are compared"
+    said = "parity and times are compared"
+    if new := [name for name in inputs if name not in times]:
+        said += f", but it has no time for {len(new)} of the layers, such as {new[0]!r}"
+    return times | {_YARDSTICK: report.summary["yardstick_ms"]}, said
 
 
 def _best_times(
