@@ -123,3 +123,15 @@ def test_the_model_that_was_exported_stays(unlift):
     with unchanged(model):
         se.write_back(target, blocks)
     assert se.verify(target, x, blocks=blocks).ok
+
+
+def test_a_block_goes_back_under_the_nodes_name_that_extracted_it():
+    model, x, name = (
+        nn.Sequential(nn.Conv2d(3, 4, 1), nn.Tanh()),
+        torch.randn(2, 3, 4, 4),
+        "0/conv2d/0",
+    )
+    block = se.extract_model(model, [name], [name], example_inputs=x)
+    block.weight.data.mul_(2)
+    se.write_back(model, {name: block})
+    assert torch.equal(model(x), block(x).tanh())
