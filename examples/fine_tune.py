@@ -18,11 +18,7 @@ def draw(count: int) -> tuple[Tensor, Tensor]:
 
 
 def train(model: nn.Module, rate: float, steps: int) -> None:
-    """A range's scale is tiny, so each tensor moves in proportion to its size."""
-    groups = [
-        {"params": x, "lr": rate * float(x.detach().abs().mean())} for x in model.parameters()
-    ]
-    optimizer = torch.optim.Adam(groups)
+    optimizer = torch.optim.Adam(model.parameters(), rate)
     for x, labels in map(draw, [64] * steps):
         optimizer.zero_grad()
         F.cross_entropy(model(x), labels).backward()
@@ -33,11 +29,11 @@ def main() -> tuple[float, float]:
     torch.manual_seed(0)
     body = nn.Conv2d(3, 64, 3, 2), nn.ReLU(), nn.Conv2d(64, 128, 3), nn.ReLU()
     model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 3))
-    train(model, 0.05, 60)
+    train(model, 2e-3, 60)
 
     data = draw(640)[0].split(32)
     quantized = se.quantize(model.eval(), data[:4], runtime="onnxruntime")
-    train(quantized.requires_grad_(), 0.01, 60)
+    train(quantized.requires_grad_(), 2e-4, 60)
 
     x, labels = draw(2000)
 

@@ -1,5 +1,6 @@
 """Block-wise reconstruction: each stage learns its rounding and its ranges, against float."""
 
+import copy
 import random
 
 import timm
@@ -10,21 +11,31 @@ from torch import Tensor, nn
 import subgraph_extract as se
 
 
+def error(region: nn.Module, inputs: tuple[Tensor, ...], target: Tensor | tuple) -> Tensor:
+    outputs = region(*inputs)
+    if isinstance(target, Tensor):
+        return F.mse_loss(outputs, target)
+    return torch.stack(list(map(F.mse_loss, outputs, target))).sum()
+
+
 def reconstruct(
     model: nn.Module, quantized: nn.Module, data: list[Tensor], steps: int
 ) -> nn.Module:
     """Gradients pass straight through each quantizer, so a weight learns which way to round."""
     stages = se.blockwise(model, quantized, data)
-    for stage in stages:
-        tensors = stage.region.requires_grad_().parameters()
+    for _, region, batches in stages:
+        start, before = copy.deepcopy(region.state_dict()), error(region, *batches[0])
+        tensors = region.requires_grad_().parameters()
         groups = [{"params": x, "lr": 0.01 * float(x.detach().abs().mean())} for x in tensors]
         optimizer = torch.optim.Adam(groups)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for inputs, target in random.choices(stage.batches, k=steps):
+        for number in random.choices(range(1, len(batches)), k=steps):
             optimizer.zero_grad()
-            F.mse_loss(stage.region(*inputs), target).backward()
+            error(region, *batches[number]).backward()
             optimizer.step()
             schedule.step()
+        if error(region, *batches[0]) > before:  # That batch was held out.
+            region.load_state_dict(start)
     return stages.model
 
 
