@@ -11,6 +11,7 @@ from scipy import stats
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.support.state import measuring
 
 from .helpers import (
     Net,
@@ -211,7 +212,7 @@ def test_sensitivity_agrees_with_turning_quantizers_on_one_at_a_time(device):
     for name in switches:
         for other, module in switches.items():
             module.enable_quantization() if other == name else module.disable_quantization()
-        truth[name] = sqnr(quantized, model, data)
+        truth[name] = measuring(sqnr)(quantized, model, data)  # Without TF32.
     assert all(report[name]["output_sqnr"] == pytest.approx(truth[name], abs=2) for name in truth)
     assert (
         stats.spearmanr([report[name]["share"] for name in truth], list(truth.values()))[0] < -0.9
