@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
-from subgraph_extract.deploy.proof_running import LOWERED
 
 from .helpers import RUNTIMES, by_extremes, nncf_quantized, randomised, served, sqnr
 
@@ -80,8 +79,7 @@ def trial(seed, folder):
     assert torch.equal(loaded(fresh[0]), better(fresh[0]))
     se.export_onnx(loaded, data[0], path := folder / "model.onnx", runtime=runtime)
     proof = se.verify_onnx(loaded, fresh[0], path, runtime=runtime)
-    # OpenVINO takes bfloat16 where the processor has it. `served` follows the proof's advice.
-    assert proof.ok or proof.summary["cause"].endswith(LOWERED), proof.summary["cause"]
+    assert proof.ok, proof.summary["cause"]
     assert sqnr(served(path, runtime), model, fresh) > min(sqnr(loaded, model, fresh), 60) - 1.5
     return given - kept
 
