@@ -22,7 +22,7 @@ from ..support.data import ordered_inputs
 from ..support.inputs import Inputs, Model, Signature, as_arguments
 from ..support.memory import ignoring, on_out_of_memory
 from ..support.models import EXAMPLE, copy_of, unwrap
-from ..support.state import grad_mode, under
+from ..support.state import grad_mode, pause_gc, under
 from ..support.trees import map_tensors
 from .extraction import program_without_branches, source_of
 from .placement import Edge, Edit, Entry, History, Placement
@@ -34,7 +34,7 @@ Examples = Mapping[Program, Inputs]
 
 
 @on_out_of_memory("the example's batch size")
-@under(grad_mode(False))
+@under(grad_mode(False), pause_gc)
 def place(
     model: Model, example_inputs: Inputs, placement: Mapping[str | tuple[str, ...], Grid | None]
 ) -> nn.Module:
