@@ -11,7 +11,7 @@ from ..extract.extraction import program_of, source_of
 from ..frontends import observe
 from ..ir.node import Depends
 from ..ir.program import Program
-from ..ir.selection import select
+from ..ir.selection import layer_named, select
 from ..support.data import Transform, batches
 from ..support.inputs import Data, Inputs, Model
 from ..support.memory import on_out_of_memory
@@ -45,15 +45,11 @@ class Taps:
 
 def _edges(program: Program, name: str, batchnorm: str) -> tuple[list[str], list[str]]:
     """The names of the nodes."""
-    if name in program.matches or not program.names.find(name):
-        match = program.match(name)
-    else:
-        selection = select(program, [name], [name])
-        if (single := selection.single_layer()) is None:
-            inputs = (selection.inputs | selection.sized_inputs).values()
-            return [node.name for node in inputs], [n.name for n in selection.outputs.values()]
-        match = single
-    return [match.input.name], [match.output(batchnorm).name]
+    if match := layer_named(program, name):
+        return [match.input.name], [match.output(batchnorm).name]
+    selection = select(program, [name], [name])
+    inputs = (selection.inputs | selection.sized_inputs).values()
+    return [node.name for node in inputs], [node.name for node in selection.outputs.values()]
 
 
 def capture(

@@ -13,7 +13,7 @@ from ..ir.interpreter import evaluate
 from ..ir.node import Node
 from ..ir.program import Program
 from ..ir.quantizers import QuantizerMatch
-from ..ir.selection import select
+from ..ir.selection import layer_named
 from ..support.inputs import Inputs, Model, sample
 from ..support.memory import on_out_of_memory
 from ..support.models import EXAMPLE, device_of, unwrap
@@ -131,14 +131,11 @@ class _Writer:
 
     def _layer_name(self, name: str, block: Block) -> str:
         """A module or a node that is one layer is extracted as a block."""
-        if name in self.program.matches:
-            return name
-        if not name or block.layer.name.startswith(f"{name}."):
+        is_parent = not name or block.layer.name.startswith(f"{name}.")
+        if is_parent and name not in self.program.matches:
             return block.layer.name
-        single = (
-            self.program.names.find(name) and select(self.program, [name], [name]).single_layer()
-        )
-        return single.name if single else name
+        match = layer_named(self.program, name)
+        return match.name if match else name
 
     def _tensor(self, quantizer: str) -> Node:
         tensor = self.program.quantizer(quantizer).tensor

@@ -58,6 +58,13 @@ def select(program: Program, input_names: list[str], output_names: list[str]) ->
     return Selection(program, *ends, sized, start, stop)
 
 
+def layer_named(program: Program, name: str) -> Match | None:
+    """By its own name, or that of a module or a node that is just it. `None` for other regions."""
+    if name in program.matches or not program.names.find(name):
+        return program.match(name)
+    return select(program, [name], [name]).single_layer()
+
+
 def _name_among(calls: list[Call], node: Node) -> str:
     for call in calls:
         if call.input_names and call.inputs and node in call.inputs:
