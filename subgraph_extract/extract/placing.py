@@ -171,18 +171,17 @@ class _Placer:
         )
         if entry.name not in self._made:
             self._made[entry.name] = {
-                key: self._held(at, entry, key, t.to(x.device))
+                key: self._held(at, entry, key, t.to(x.device), 2**grid.bits)
                 for key, t in quantizer_tensors(grid).items()
             }
         given = {"axis": grid.axis, "group_size": grid.group_size, "name": entry.name}
         given |= self._made[entry.name]
         return self.new.add_call(at, x, name, fake_quant.placed_quantize, x, **given)
 
-    def _held(self, at: Node, entry: Entry, key: str, value: Tensor) -> Node:
+    def _held(self, at: Node, entry: Entry, key: str, value: Tensor, levels: int) -> Node:
         """What trains is the range. A scale is so small that one step of Adam would ruin it."""
-        if key != "scale" or not (entry.is_trainable and entry.grid):
+        if key != "scale" or not entry.is_trainable:
             return self.new.add_constant(at, _path(entry, key), value)
-        levels = 2**entry.grid.bits
         span = self.new.add_constant(at, _path(entry, "range"), value * levels, parameter=True)
         return self.new.add_call(at, span, f"{entry.name}/scale/0", torch.div, span, levels)
 

@@ -14,7 +14,7 @@ from ..errors import ExtractionError
 from ..released import Versioned
 from ..support.devices import at_least_float32
 from .fake_quant import spread_over
-from .rounding import snapped
+from .rounding import skips_integers, snapped
 
 _SLACK = 1e-3
 """How many steps from an integer the rounding errors of float32 can put a value on the grid."""
@@ -202,7 +202,8 @@ def _integers_to(eps: float, grid: Grid, weight: Tensor) -> Tensor | None:
     if not ((steps - nearest).abs_() <= blur).all():
         return None
     integers = nearest.to(torch.int64 if grid.bits > 16 else torch.int32) + zero.int()
-    if grid.stored is None or grid.stored.shape != weight.shape or eps * 2**grid.bits < 0.5:
+    is_ambiguous = skips_integers(eps, 2**grid.bits)
+    if not is_ambiguous or grid.stored is None or grid.stored.shape != weight.shape:
         return integers
     # Neighbouring integers can have one value. Those that still give it stay as they are.
     unchanged = dequantized(grid).to(weight.device, product_type(grid)).to(weight.dtype) == weight

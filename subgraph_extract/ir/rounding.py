@@ -14,6 +14,11 @@ def nearest(steps: Tensor, ties_away: bool = False) -> Tensor:
     return whole + steps.sign() * ((steps - whole).abs() >= 0.5)
 
 
+def skips_integers(eps: float, levels: int) -> bool:
+    """Whether a float type of this precision is too coarse to tell so many levels apart."""
+    return eps * levels >= 0.5
+
+
 def steps_of(
     x: Tensor,
     scale: Tensor,

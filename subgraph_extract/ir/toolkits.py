@@ -13,6 +13,7 @@ from .node import Node, constants_of
 from .primitives import after
 from .quantizer_call import Parameters, QuantizerCall, Setting
 from .quantizer_kinds import FORMATS, Format, is_float8
+from .rounding import skips_integers
 
 DYNAMIC = "its range follows its input, because it is dynamic or its observer is on"
 
@@ -124,7 +125,7 @@ def _nncf(node: Node) -> QuantizerCall:
         return [Setting(node, key, value) for key, value in values.items()]
 
     counts_in = torch.float32 if node.kind == "signed_scale_quantize" else node.dtype
-    skips = torch.finfo(counts_in or torch.float32).eps * given["levels"] >= 0.5
+    skips = skips_integers(torch.finfo(counts_in or torch.float32).eps, given["levels"])
     return QuantizerCall(node, node.args[0], parameters, settings=settings, skips=skips)
 
 
