@@ -27,7 +27,7 @@ class OtherRankError(ExtractionError):
 
 def with_progress(items: list[T], title: str, shown: bool, unit: str = "layer") -> Iterable[T]:
     """Only the first rank shows it."""
-    return tqdm(items, title, unit=unit, disable=not shown or rank() > 0)
+    return tqdm(items, title, unit=unit) if shown and rank() == 0 else items
 
 
 def size() -> int:
