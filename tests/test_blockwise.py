@@ -108,6 +108,12 @@ def test_a_stage_ends_before_the_next_ones_smoothing():
     assert len(stages) == 2
 
 
+def test_a_glob_names_the_outermost_modules():
+    model, data = llama(), [sentences(4, 6)]
+    stages = stages_of(model, TOOLKITS["ours"](model, data), data, names=["model.layers.*"])
+    assert [stage.name for stage in stages] == ["model.layers.0", "model.layers.1"]
+
+
 def test_named_stages_and_a_loop_that_stops_early():
     model = nn.Sequential(nn.Conv2d(3, 4, 1), Residual(4), Residual(4), Residual(4)).eval()
     quantized = rounded(model, 4)

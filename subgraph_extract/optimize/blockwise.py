@@ -54,8 +54,8 @@ def blockwise(
 ) -> "Blockwise":
     """The stages to iterate over. Afterwards, its `model` is an edited copy of the quantized one.
 
-    By default a stage ends where one tensor carries all the data. `names` are modules to take as
-    the stages instead. Activations beyond `memory_budget` bytes wait on disk.
+    By default a stage ends where one tensor carries all the data. `names` are modules, or globs
+    of them, to take as the stages instead. Activations beyond `memory_budget` bytes wait on disk.
     """
     names = None if names is None else check_names("names", names)
     items = batches(source_of(float_model), data, transform)
