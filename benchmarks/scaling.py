@@ -1,4 +1,4 @@
-"""How the time of `place`, `retarget`, `calibrate`, `blockwise` and a ranking grows with depth."""
+"""How the time of each step, and the memory of `blockwise`, grow with depth."""
 
 import functools
 import gc
@@ -17,10 +17,11 @@ from subgraph_extract.analysis.workspace import Workspace
 from subgraph_extract.cli.quantize import quantize
 from subgraph_extract.deploy import runtimes
 from subgraph_extract.optimize.widening import Widening
+from subgraph_extract.support.timing import peak_bytes
 
 from . import common
 
-MOST_GROWTH, WIDTH = 15, 8
+MOST_GROWTH, MOST_MEMORY_GROWTH, WIDTH = 15, 1.01, 8
 
 
 @torch.no_grad()
@@ -40,8 +41,32 @@ def main(argv: list[str] | None = None) -> int:
             rows.append(row | {"growth": seconds[1] / seconds[0]})
             print(rows[-1], file=sys.stderr)
     is_linear = all(row["growth"] <= MOST_GROWTH for row in rows)
-    common.publish("scaling", {"scaling": se.Report(rows, layers=few, linear=is_linear)}, args)
-    return 0 if is_linear or args.quick else 1
+    sizes = [activation_bytes(count) / 1e6 for count in (few, 10 * few)]
+    memory = {"name": "blockwise", "activations_mb": sizes[0], "ten_times": sizes[1]}
+    is_flat = sizes[1] <= MOST_MEMORY_GROWTH * sizes[0]
+    reports = {
+        "scaling": se.Report(rows, layers=few, linear=is_linear),
+        "memory": se.Report([memory], flat=is_flat),
+    }
+    common.publish("scaling", reports, args)
+    return 0 if (is_linear and is_flat) or args.quick else 1
+
+
+def activation_bytes(layers: int) -> int:
+    """Of `blockwise`: its peak on large images, less that on tiny ones, which is the weights'."""
+    model = nn.Sequential(*(Unit(True) for _ in range(layers))).eval()
+
+    def peak(size: int) -> int:
+        data = [torch.randn(4, WIDTH, size, size) for _ in range(8)]
+        work = functools.partial(go_through, model, by_hand(model, data), data)
+        return peak_bytes(work, data[0].device)
+
+    return peak(64) - peak(1)
+
+
+def go_through(model: nn.Module, quantized: nn.Module, data: list[Tensor]) -> None:
+    for stage in se.blockwise(model, quantized, data, progress=False):
+        stage.region(*stage.batches[0][0])
 
 
 def timed(work: Callable[[], Any]) -> float:
@@ -65,7 +90,7 @@ def works(kind: str, layers: int) -> dict[str, Callable[[], Any]]:
         "place, adding": lambda: place(added),
         "recover's ranking": lambda: rank(*given),
         "retarget": lambda: se.retarget(*given, runtime="onnxruntime", timed=False, progress=False),
-        "blockwise": lambda: [stage.batches[0] for stage in se.blockwise(*given, progress=False)],
+        "blockwise": lambda: go_through(*given),
         "calibrate": lambda: se.calibrate(*given, progress=False),
     }
 
