@@ -1,7 +1,7 @@
 """Block-wise reconstruction: each stage learns its rounding and its ranges, against float."""
 
-import copy
 import random
+from collections.abc import Sequence
 
 import timm
 import torch
@@ -11,31 +11,41 @@ from torch import Tensor, nn
 import subgraph_extract as se
 
 
-def error(region: nn.Module, inputs: tuple[Tensor, ...], target: Tensor | tuple) -> Tensor:
-    outputs = region(*inputs)
-    if isinstance(target, Tensor):
-        return F.mse_loss(outputs, target)
-    return torch.stack(list(map(F.mse_loss, outputs, target))).sum()
-
-
-def reconstruct(
-    model: nn.Module, quantized: nn.Module, data: list[Tensor], steps: int
-) -> nn.Module:
+def train(region: nn.Module, batches: Sequence, steps: int) -> None:
     """Gradients pass straight through each quantizer, so a weight learns which way to round."""
+    start = {name: x.detach() for name, x in region.named_parameters()}
+    moves = {name: torch.zeros_like(x, requires_grad=True) for name, x in start.items()}
+
+    def moved() -> dict[str, Tensor]:
+        return {name: x + channel_sizes(x) * moves[name] for name, x in start.items()}
+
+    def error(inputs: tuple[Tensor, ...], target: Tensor | tuple) -> Tensor:
+        y = torch.func.functional_call(region, moved(), inputs)
+        pairs = [(y, target)] if isinstance(target, Tensor) else zip(y, target, strict=True)
+        return torch.stack([F.mse_loss(a, b) / b.square().mean() for a, b in pairs]).mean()
+
+    before = error(*batches[0]).item()  # This batch is held out.
+    optimizer = torch.optim.Adam(moves.values(), 0.03 * min(before, 0.25) ** 0.5)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for number in random.choices(range(1, len(batches)), k=steps):
+        optimizer.zero_grad()
+        error(*batches[number]).backward()
+        optimizer.step()
+        schedule.step()
+    if error(*batches[0]) < before:
+        region.load_state_dict(moved(), strict=False)
+
+
+def channel_sizes(x: Tensor) -> Tensor:
+    """Channels differ by orders of magnitude, so each moves in steps of its own size."""
+    return x.abs().mean(tuple(range(1, x.dim())), keepdim=True) if x.dim() > 1 else x.abs()
+
+
+@torch.enable_grad()
+def reconstruct(model: nn.Module, quantized: nn.Module, data: list, steps: int) -> nn.Module:
     stages = se.blockwise(model, quantized, data)
-    for _, region, batches in stages:
-        start, before = copy.deepcopy(region.state_dict()), error(region, *batches[0])
-        tensors = region.requires_grad_().parameters()
-        groups = [{"params": x, "lr": 0.01 * float(x.detach().abs().mean())} for x in tensors]
-        optimizer = torch.optim.Adam(groups)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-        for number in random.choices(range(1, len(batches)), k=steps):
-            optimizer.zero_grad()
-            error(region, *batches[number]).backward()
-            optimizer.step()
-            schedule.step()
-        if error(region, *batches[0]) > before:  # That batch was held out.
-            region.load_state_dict(start)
+    for stage in stages:
+        train(stage.region, stage.batches, steps)
     return stages.model
 
 
