@@ -224,3 +224,66 @@ def test_a_pair_that_is_only_called_whole_is_folded():
     folded = se.fold_batchnorm(model := Towers().eval(), x := torch.randn(2, 3, 4, 4))
     assert [row["folded"] for row in folded.fold_report] == [True]
     close(folded(x), model(x))
+
+
+class Levels(nn.Module):
+    """`other` runs for an input whose mean is below zero."""
+
+    def __init__(self, other):
+        super().__init__()
+        pairs = (nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)) for _ in range(2))
+        self.levels, self.other = nn.ModuleList(pairs), other
+
+    def forward(self, x):
+        return self.levels[1](self.levels[0](x)) if x.mean() > 0 else self.other(self, x)
+
+
+def whole_by_loop(model, x):
+    for number, (level, gain) in enumerate(zip(model.levels, (1, 2), strict=True)):
+        x = level(x) * gain + number / len(model.levels)
+    return x
+
+
+def whole_by_name(model, x):
+    last = model.levels[-1]
+    return x if last is None else last(x)
+
+
+def part_by_index(model, x):
+    return model.levels[0][0](x)
+
+
+def part_by_slice(model, x):
+    return model.levels[0][:1](x)
+
+
+def part_by_loop(model, x):
+    return sum(layer(x) for _, level in enumerate(model.levels) for layer in level)
+
+
+def part_by_name(model, x):
+    level = model.levels[0]
+    level = level[0]
+    return level(x)
+
+
+def part_by_unpacking(model, x):
+    for conv, _ in model.levels:
+        x = conv(x)
+    return x
+
+
+def part_by_helper(model, x):
+    return next(model.levels[0].children())(x)
+
+
+WAYS = [x for name, x in list(globals().items()) if name.startswith(("whole_by_", "part_by_"))]
+
+
+@pytest.mark.parametrize("other", WAYS)
+def test_pairs_in_a_list_are_folded_if_no_branch_takes_them_apart(other):
+    model, x = randomised(Levels(other)), images().abs()
+    folded = se.fold_batchnorm(model, x)
+    assert {row["folded"] for row in folded.fold_report} == {other.__name__.startswith("whole")}
+    for given in (x, -x):
+        close(folded(given), model(given), 1e-5)

@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import itertools
+import re
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from ..ir.layers import Match
 from ..ir.node import Call, Tape
 from ..support.models import is_builtin, plain_path, unwrap, wrappers_in
 from ..support.trees import leaves
+from .indexing import depth_reached
 
 
 class Code:
@@ -27,8 +29,8 @@ class Code:
 
     def __init__(self, module: nn.Module, tree_methods: dict[str, set[Any]]) -> None:
         self.mentions: Counter[str] = Counter()
-        self.handled: set[str] = set()
-        """The attributes that it takes hold of, rather than calls at once."""
+        self._handlers: dict[str, set[types.FunctionType]] = defaultdict(set)
+        """By attribute, the functions that take hold of it, rather than call it at once."""
         self.branches = False
         self._absent = {name for name, x in (vars(module) | module._modules).items() if x is None}
         seen, inner = set[Any](), set().union(*tree_methods.values())
@@ -41,23 +43,27 @@ class Code:
             seen.add(function)
             if (function.__module__ or "").startswith("torch."):
                 continue
-            for name in self._read(function.__code__, function not in inner):
+            for name in self._read(function, function not in inner):
                 pending += [vars(module).get(name), function.__globals__.get(name)]
                 member = getattr(type(module), name, None)
                 pending += [getattr(member, "fget", member), *tree_methods.get(name, ())]
             pending += inspect.getclosurevars(function).nonlocals.values()
             pending = [x for x in pending if callable(x) and not isinstance(x, nn.Module | type)]
 
-    def _read(self, code: types.CodeType, is_own: bool) -> Iterator[str]:
+    def goes_deeper(self, container: str, depth: int) -> bool:
+        """Whether it may take hold of something more than `depth` levels inside an attribute."""
+        return any(depth_reached(x, container) > depth for x in self._handlers[container])
+
+    def _read(self, function: types.FunctionType, is_own: bool) -> Iterator[str]:
         """`self.bn` reaches nothing where that is `None`, whatever its children's are."""
-        for before, step in itertools.pairwise(_instructions(code)):
+        for before, step in itertools.pairwise(_instructions(function.__code__)):
             if is_own and before.argval == "self" and str(step.argval) in self._absent:
                 continue
             self.branches |= "JUMP" in step.opname and "IF" in step.opname
             if isinstance(step.argval, str) and step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
                 self.mentions[step.argval] += 1
                 if step.opname == "LOAD_ATTR" and "NULL|self" not in step.argrepr:
-                    self.handled.add(step.argval)
+                    self._handlers[step.argval].add(function)
                 yield step.argval
             elif step.opname == "LOAD_GLOBAL":
                 yield step.argval
@@ -103,7 +109,7 @@ class UnrunCode:
             outer_is_open = is_open or (outer_is_open and bool(call.name))
             if call is joining and is_open:
                 return f"{place} {'takes a flag' if has_flags else 'branches on its input'}"
-            if any(self._may_reach(call, path, call is joining, is_open) for path in pair):
+            if any(self._may_reach(call, path, joining, is_open) for path in pair):
                 return f"{place} branches, and may use it or its layer in another way"
         return None
 
@@ -137,7 +143,9 @@ class UnrunCode:
         passes_on = any(p.kind is p.VAR_KEYWORD for p in parameters)
         return bool(named - tensors) or (passes_on and self._code(module).branches)
 
-    def _may_reach(self, call: Call, target: str, joins: bool, is_open: bool) -> bool:
+    def _may_reach(self, call: Call, target: str, joining: Call, is_open: bool) -> bool:
+        """`joining` is the innermost call that holds the whole pair."""
+        joins = call is joining
         code, prefix = self._code(self.modules[call.path]), f"{call.path}." if call.path else ""
         if not (code.branches or is_open):
             return False
@@ -148,8 +156,7 @@ class UnrunCode:
             if is_open and not code.mentions[parts[0]]:  # It finds its children by other means.
                 return True
             if parts[-1].isdigit():  # To index a container, it must first take hold of that.
-                containers = [part for part in parts if not part.isdigit()][-1:]
-                if not joins and code.handled.intersection(containers):
+                if not joins and _may_index(code, path, prefix, joining.path):
                     return True
             elif code.mentions[parts[-1]] > self._own_uses(
                 call, parts[-1], target if joins else None
@@ -172,6 +179,14 @@ class UnrunCode:
         if module not in self._codes:
             self._codes[module] = Code(module, _methods_below(module))
         return self._codes[module]
+
+
+def _may_index(code: Code, path: str, prefix: str, whole: str) -> bool:
+    """Whether the code at `prefix` may get past the module `whole`, on its way to `path`."""
+    container = re.sub(r"(\.\d+)+$", "", path)
+    is_inside = path.startswith(f"{whole}.")
+    harmless = whole.count(".") - container.count(".") if is_inside else -1
+    return container.startswith(prefix) and code.goes_deeper(container.rpartition(".")[2], harmless)
 
 
 def _methods_below(module: nn.Module) -> dict[str, set[Any]]:
