@@ -7,9 +7,10 @@ from torch import nn
 from torch.ao import quantization as ao
 
 import subgraph_extract as se
+from subgraph_extract.ir import fake_quant
 
 from .cases import CASES
-from .helpers import Net, Small, images, nncf_graph, nncf_quantized, pt2e, unchanged
+from .helpers import Net, Small, images, mlp, nncf_graph, nncf_quantized, pt2e, unchanged
 from .test_quantizers import eager_qat, fx_qat
 
 CANNOT_SCALE = {"weight_standardised", "fake_quant_live_observer", "fake_quant_ste"}
@@ -135,3 +136,15 @@ def test_a_block_goes_back_under_the_nodes_name_that_extracted_it():
     block.weight.data.mul_(2)
     se.write_back(model, {name: block})
     assert torch.equal(model(x), block(x).tanh())
+
+
+def test_a_weight_on_a_tie_that_the_toolkits_kernel_rounds_otherwise(monkeypatch):
+    """On CUDA, NNCF's kernel may fuse a product and a sum that our copy of it rounds apart."""
+    quantized = nncf_quantized(mlp(4, 2), [x := torch.randn(8, 4)])
+    grid = se.trace(quantized, x).quantizers["layers.0.weight"].grid
+    quantized.layers[0].weight.data[:, 0] = grid.scale * 2.499
+    monkeypatch.setattr(fake_quant, "nearest", lambda steps, _=False: (steps + 0.01).round())
+    block = se.extract_layers(quantized, x)["layers.0"]
+    block.weight[:, 1] = 0
+    se.write_back(quantized, [block])
+    assert se.verify(quantized, x, blocks={"layers.0": block}).ok

@@ -68,11 +68,15 @@ def _move_back(end: Node, target: Tensor) -> tuple[Node, Tensor]:
 
 
 def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
-    """The value of `source` for which `node` is `target`. What need not change keeps its value."""
+    """The value of `source` for which `node` is `target`. What need not change keeps its value.
+
+    A toolkit's kernel may round a tie otherwise than our copy of it does. Such a value changes.
+    """
     wanted = _inverse(node, source, target)
-    before, after = (evaluate(x) for x in (source, node))
-    before, after = (t.dequantize() if t.is_quantized else t for t in (before, after))
-    same = torch.isclose(target, after.to(target.dtype), rtol=1e-6, atol=0) | ~wanted.isfinite()
+    values = (old := evaluate(source)), evaluate(node), evaluate(node, {source: old})
+    before, *results = (x.dequantize() if x.is_quantized else x for x in values)
+    theirs, ours = (torch.isclose(target, y.to(target.dtype), rtol=1e-6, atol=0) for y in results)
+    same = (theirs & ours) | ~wanted.isfinite()
     shape = before.shape
     return torch.where(
         same.reshape(shape), before.to(target.dtype), wanted.reshape(shape).to(target.dtype)
