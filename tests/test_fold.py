@@ -6,6 +6,7 @@ import pickle
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -287,3 +288,66 @@ def test_pairs_in_a_list_are_folded_if_no_branch_takes_them_apart(other):
     assert {row["folded"] for row in folded.fold_report} == {other.__name__.startswith("whole")}
     for given in (x, -x):
         close(folded(given), model(given), 1e-5)
+
+
+def padded_for(x, conv):
+    return F.pad(x, [conv.kernel_size[0] // 2] * 4) if x.shape[-1] % conv.stride[0] else x
+
+
+def applied(x, conv):
+    return conv(x)
+
+
+def together_nested(self, x, flag=False):
+    return self.bn(self.conv(x)) * (2 if flag else 1)
+
+
+def together_in_turn(self, x, flag=False):
+    x = self.conv(padded_for(-x if flag else x, self.conv))
+    if self.bn is not None:
+        x = self.bn(x)
+    return x / self.conv.groups
+
+
+def apart_by_a_test(self, x, flag=False):
+    x = self.conv(x)
+    if not flag:
+        x = self.bn(x)
+    return x
+
+
+def apart_by_a_variable(self, x, flag=False):
+    y = self.conv(x)
+    x = self.bn(y)
+    return y if flag else x
+
+
+def apart_by_two_variables(self, x, flag=False):
+    x = y = self.conv(x)
+    x = self.bn(x)
+    return y if flag else x
+
+
+def apart_by_a_helper(self, x, flag=False):
+    return applied(x, self.conv) if flag else self.bn(self.conv(x))
+
+
+def apart_by_a_weight(self, x, flag=False):
+    return F.conv2d(x, self.conv.weight) if flag else self.bn(self.conv(x))
+
+
+def apart_by_the_norm(self, x, flag=False):
+    return self.bn(x) if flag else self.bn(self.conv(x))
+
+
+FORWARDS = [x for name, x in list(globals().items()) if name.startswith(("together_", "apart_"))]
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_code_with_a_flag_is_folded_if_it_keeps_the_pair_together(forward):
+    model, x = type("Flagged", (nn.Module,), {"forward": forward})(), images()
+    model.conv, model.bn = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
+    folded = se.fold_batchnorm(model := randomised(model), x)
+    assert folded.fold_report["bn"]["folded"] == forward.__name__.startswith("together")
+    for flag in (False, True):
+        close(folded(x, flag), model(x, flag), 1e-5)

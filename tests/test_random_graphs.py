@@ -6,6 +6,7 @@ Each is written out as Python, as a user's would be. `make test-random` tries 10
 import contextlib
 import copy
 import itertools
+import linecache
 import random
 import types
 import warnings
@@ -23,6 +24,7 @@ STEPS = [
     "{y} = self.pair{k}({a})",
     "{y} = self.pair{k}({a})",
     "{y} = self.conv{k}({a})",
+    "{y} = self.conv{k}({a}); {y} = self.bn{k}({y})",
     "{y} = self.bn{k}({a})",
     "{y} = self.pair{k}[{j}]({a})",
     "{y} = self.gate({a})",
@@ -78,7 +80,9 @@ def random_model(rng):
         lines += branches if rng.random() < 0.25 else [first]
     flag = ", flag=False" if "flag" in "".join(lines) else ""
     source = "\n    ".join([f"def forward(self, v0{flag}):", *lines, f"return v{count}, v1"])
-    exec(source, names := {"torch": torch, "nn": nn})
+    file = f"<random {hash(source)}>"  # Folding reads the source.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), names := {"torch": torch, "nn": nn})
     model = type("Random", (nn.Module,), {"forward": names["forward"]})()
     for k in range(3):
         model.add_module(f"conv{k}", nn.Conv2d(2, 2, 3, padding=1))

@@ -21,7 +21,7 @@ from ..ir.layers import Match
 from ..ir.node import Call, Tape
 from ..support.models import is_builtin, plain_path, unwrap, wrappers_in
 from ..support.trees import leaves
-from .indexing import depth_reached
+from .syntax import Syntax
 
 
 class Code:
@@ -29,8 +29,9 @@ class Code:
 
     def __init__(self, module: nn.Module, tree_methods: dict[str, set[Any]]) -> None:
         self.mentions: Counter[str] = Counter()
-        self._handlers: dict[str, set[types.FunctionType]] = defaultdict(set)
-        """By attribute, the functions that take hold of it, rather than call it at once."""
+        self._users: dict[str, set[types.FunctionType]] = defaultdict(set)
+        self._handled: set[str] = set()
+        """The attributes that it takes hold of, rather than calls at once."""
         self.branches = False
         self._absent = {name for name, x in (vars(module) | module._modules).items() if x is None}
         seen, inner = set[Any](), set().union(*tree_methods.values())
@@ -52,7 +53,13 @@ class Code:
 
     def goes_deeper(self, container: str, depth: int) -> bool:
         """Whether it may take hold of something more than `depth` levels inside an attribute."""
-        return any(depth_reached(x, container) > depth for x in self._handlers[container])
+        users = self._users[container] if container in self._handled else ()
+        return any(_syntax(x).depth_in(container) > depth for x in users)
+
+    def keeps_together(self, layer: str, norm: str) -> bool:
+        users = self._users[layer] | self._users[norm]
+        is_named = bool(self._users[layer] and self._users[norm])
+        return is_named and all(_syntax(x).keeps_together(layer, norm) for x in users)
 
     def _read(self, function: types.FunctionType, is_own: bool) -> Iterator[str]:
         """`self.bn` reaches nothing where that is `None`, whatever its children's are."""
@@ -62,11 +69,15 @@ class Code:
             self.branches |= "JUMP" in step.opname and "IF" in step.opname
             if isinstance(step.argval, str) and step.opname in ("LOAD_METHOD", "LOAD_ATTR"):
                 self.mentions[step.argval] += 1
+                self._users[step.argval].add(function)
                 if step.opname == "LOAD_ATTR" and "NULL|self" not in step.argrepr:
-                    self._handlers[step.argval].add(function)
+                    self._handled.add(step.argval)
                 yield step.argval
             elif step.opname == "LOAD_GLOBAL":
                 yield step.argval
+
+
+_syntax = functools.lru_cache(maxsize=64)(Syntax)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,10 +119,19 @@ class UnrunCode:
             is_open = has_flags or call.name in self.branching
             outer_is_open = is_open or (outer_is_open and bool(call.name))
             if call is joining and is_open:
+                if self._keeps_together(call, pair):
+                    continue
                 return f"{place} {'takes a flag' if has_flags else 'branches on its input'}"
             if any(self._may_reach(call, path, joining, is_open) for path in pair):
                 return f"{place} branches, and may use it or its layer in another way"
         return None
+
+    def _keeps_together(self, call: Call, pair: tuple[str, str]) -> bool:
+        """Of two children that have no other name."""
+        parents, _, names = zip(*(path.rpartition(".") for path in pair), strict=True)
+        is_plain = all(len(self.paths[self.modules[path]]) == 1 for path in pair)
+        code = self._code(self.modules[call.path])
+        return is_plain and set(parents) == {call.path} and code.keeps_together(*names)
 
     def _shared(self, module: nn.Module) -> str | None:
         """The path of the module, or of one around it, if that has more than one parent."""
