@@ -10,7 +10,7 @@ from torch import nn
 import subgraph_extract as se
 from subgraph_extract.support import timing
 
-from .helpers import LAYERS, Small, images
+from .helpers import LAYERS, Small, images, mlp
 from .test_cli import SMALL
 
 
@@ -82,3 +82,10 @@ def test_a_baseline_is_compared_only_where_it_had_the_same_work():
     assert "no time for 1 of the layers, such as '1'" in longer.summary["baseline"]
     wider = se.profile(model.double(), x.double(), baseline=baseline)
     assert "only parity" in wider.summary["baseline"] and "float32" in wider.summary["baseline"]
+
+
+def test_a_model_that_gives_only_nan_does_not_pass():
+    model = mlp(4, 4, 2)
+    model.layers[0].weight.data[0, 0] = torch.nan
+    report = se.profile(model, torch.randn(2, 4))
+    assert not report.ok and [row["ok"] for row in report] == [True, False]
