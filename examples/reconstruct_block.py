@@ -24,10 +24,10 @@ def train(region: nn.Module, batches: Sequence, steps: int) -> None:
         pairs = [(y, target)] if isinstance(target, Tensor) else zip(y, target, strict=True)
         return torch.stack([F.mse_loss(a, b) / b.square().mean() for a, b in pairs]).mean()
 
-    before = error(*batches[0]).item()  # This batch is held out.
+    before = error(*batches[0]).item()  # Held out, unless it is the only batch.
     optimizer = torch.optim.Adam(moves.values(), 0.03 * min(before, 0.25) ** 0.5)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for number in random.choices(range(1, len(batches)), k=steps):
+    for number in random.choices(range(1, len(batches)) or [0], k=steps):
         optimizer.zero_grad()
         error(*batches[number]).backward()
         optimizer.step()

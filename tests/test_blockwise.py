@@ -73,6 +73,8 @@ def test_each_stage_gets_what_the_edited_ones_give(toolkit, budget):
     assert all(x.grid for x in se.trace(stages.model, data[0]).layers if x.name != "up")
     with pytest.raises(se.ExtractionError, match="moved on"):
         stage.batches[0]
+    with pytest.raises(se.ExtractionError, match="used up"):
+        iter(stages)
 
 
 def test_a_transformer_with_padding():
@@ -94,6 +96,7 @@ def test_a_transformer_with_padding():
         )
         last = outputs_of(stage)
     assert len(stages) == 5
+    assert torch.equal(stage.masks[1], data[1]["attention_mask"].bool())
     close(output(stages.model, data[1]), last[1])
 
 

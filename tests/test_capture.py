@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import subgraph_extract as se
 
 from .cases import ControlFlow
-from .helpers import LAYERS, Small, boundary, images, unchanged
+from .helpers import LAYERS, Small, boundary, close, images, unchanged
 
 FORMS = {
     "list": lambda x: list(x.split(2)),
@@ -68,3 +68,10 @@ def test_a_nodes_name():
     model, x, name = Small(), images(), "res/relu/0"
     entering, leaving = next(se.capture(model, [x], [name]))[name]
     assert entering.min() < 0 and torch.equal(leaving, entering.relu())
+
+
+def test_a_glob_stands_for_the_modules_that_it_matches():
+    model, x = Small(), images()
+    seen = next(se.capture(model, [x], ["res.conv*"], batchnorm="omitted"))
+    assert list(seen) == ["res.conv1", "res.conv2"]
+    close(seen["res.conv2"][1], boundary(model, x, "res.conv2", "res.conv2")[1])

@@ -62,7 +62,7 @@ def capture(
 ) -> Iterator[Tapped]:
     """For each batch, `{name: (input, output)}`: copies of the tensors at each block's edges.
 
-    A name may be any that `extract_model` takes. Its input is a tuple if its region takes several.
+    A name may be a glob, or any that `extract_model` takes. A region's several inputs are a tuple.
 
     `transform` turns an item of `data` into the model's inputs. A layer in a branch that a batch
     does not take is absent from that batch's dict.
@@ -97,6 +97,7 @@ def _running(program: Program, names: list[str] | None) -> list[str]:
     """The layers, without those in a branch that was not taken."""
     if names is None:
         return list(program.matches)
+    names = [name for pattern in names for name in program.names.matching(pattern)]
     paths = {path for path, _ in named_modules(source_of(program))}
     entered = {path.rsplit(".", n)[0] for path in program.tape.calls for n in range(3)}
     idle = paths - entered

@@ -28,6 +28,12 @@ class Names:
         spellings = [name, first_call, plain_path(first_call) or name]
         return next((self.known[key] for key in spellings if key in self.known), None)
 
+    def matching(self, pattern: str) -> list[str]:
+        """A glob stands for the outermost modules that it matches; a name, for itself."""
+        paths = [] if self.find(pattern) else fnmatch.filter(self.tape.calls, pattern)
+        prefixes = tuple(f"{path}." for path in paths)
+        return [path for path in paths if path and not path.startswith(prefixes)] or [pattern]
+
     def resolve(self, name: str) -> Call:
         """The span of nodes that a name stands for, with what enters and leaves it."""
         if (found := self.find(name)) is None:

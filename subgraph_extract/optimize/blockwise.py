@@ -1,13 +1,15 @@
 """Goes through a model stage by stage, and carries the activations along, for a script to train."""
 
 import dataclasses
+import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ..analysis.model_pair import ModelPair
+from ..analysis.positions import MaskFunction
 from ..analysis.replay import Replay
 from ..analysis.workspace import MEMORY_BUDGET, Workspace
 from ..errors import ExtractionError, check_names
@@ -37,6 +39,8 @@ class Stage(NamedTuple):
     """It has the stage's quantizers. Changes to its tensors are kept."""
     batches: Sequence[tuple[tuple[Tensor, ...], Any]]
     """Each has what the edited stages before it give, and what the float model has after it."""
+    masks: Sequence[Tensor | None]
+    """For each batch: true where a position is no padding, or `None` if all count."""
 
 
 @on_out_of_memory("memory_budget or the size of each batch")
@@ -48,7 +52,7 @@ def blockwise(
     *,
     names: Sequence[str] | None = None,
     transform: Transform = None,
-    mask: Any = None,
+    mask: MaskFunction = None,
     memory_budget: int = MEMORY_BUDGET,
     progress: bool = True,
 ) -> "Blockwise":
@@ -63,6 +67,7 @@ def blockwise(
         float_model, _trainable(quantized_model, first := next(items)), mask, 0, True
     )
     store, forms, routes = Store(memory_budget), set[str](), list[ModelPair]()
+    masks: list[Tensor | None] = []
     for number, batch in enumerate(workspace.stream(itertools.chain([first], items), None)):
         routes.append(workspace.route(batch))
         if (models := routes[0]) is not routes[-1] and _calls(models) != _calls(routes[-1]):
@@ -70,20 +75,26 @@ def blockwise(
                 f"The model takes another way for {batch.label} than for the first, so they have "
                 "no stages in common. Give all batches one size, and one branch."
             )
+        masks.append(batch.mask)
         forms.add(form_of(batch.load()))
         for side, cursor in enumerate(models.start(batch.load())):
             store.put((number, side), vars(cursor))
     spans = named_spans(models, names) if names else list(natural_spans(models, len(forms) > 1))
-    return Blockwise(models, spans, store, len(routes), progress)
+    return Blockwise(models, spans, store, masks, progress)
 
 
 class Blockwise:
     """It can be gone through once."""
 
     def __init__(
-        self, models: ModelPair, spans: list[Span], store: Store, count: int, shown: bool
+        self,
+        models: ModelPair,
+        spans: list[Span],
+        store: Store,
+        masks: list[Tensor | None],
+        shown: bool,
     ) -> None:
-        self._models, self._spans, self._store, self._count = models, spans, store, count
+        self._models, self._spans, self._store, self._masks = models, spans, store, masks
         self._nodes = {node.name: node for node in models.quantized.tape.nodes}
         self._result = copy_of(source_of(models.quantized.program))
         self._editor = ModelEditor(self._result, [])
@@ -95,6 +106,8 @@ class Blockwise:
         return len(self._spans)
 
     def __iter__(self) -> Iterator[Stage]:
+        if inspect.getgeneratorstate(self._stages) == inspect.GEN_CLOSED:
+            raise ExtractionError("The stages are used up. Call blockwise again, on their model.")
         return self._stages
 
     @property
@@ -103,14 +116,13 @@ class Blockwise:
         self._keep_changes()
         return self._result
 
-    def _run(self, shown: bool) -> Iterator[Stage]:
+    def _run(self, shown: bool) -> Generator[Stage, None, None]:
         with self._store:
             for span in ranks.with_progress(self._spans, "Stages", shown, "stage"):
                 self._advance(span)
                 self._open = Region(self._current(span))
-                yield Stage(
-                    span.name, self._open, served := _Batches(self._store, self._count, span)
-                )
+                served = _Batches(self._store, len(self._masks), span)
+                yield Stage(span.name, self._open, served, self._masks)
                 self._keep_changes()
                 self._open, served.is_over = None, True
 
@@ -133,7 +145,7 @@ class Blockwise:
         """The float model to the stage's end, and the quantized one to its start."""
         stops = max(x.index for x in span.targets) + 1, span.start
         replays = self._models.reference, self._models.quantized
-        for number in range(self._count):
+        for number in range(len(self._masks)):
             for side, (replay, stop) in enumerate(zip(replays, stops, strict=True)):
                 replay.run_to(cursor := Cursor(**self._store.peek((number, side))), stop)
                 self._store.put((number, side), vars(cursor))

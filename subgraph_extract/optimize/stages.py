@@ -1,7 +1,6 @@
 """Where a float model and its quantized twin can both be cut into consecutive stages."""
 
 import bisect
-import fnmatch
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -13,7 +12,6 @@ from ..errors import ExtractionError
 from ..ir import chain, cuts, ops
 from ..ir.cut import Cut
 from ..ir.node import Depends, Node, Tape
-from ..ir.program import Program
 from ..ir.selection import select
 
 
@@ -29,7 +27,7 @@ class Span(NamedTuple):
 def named_spans(models: ModelPair, names: Collection[str]) -> list[Span]:
     """In the order in which they run."""
     spans, stop, program = [], 0, models.quantized.program
-    names = [name for pattern in names for name in _matching(program, pattern)]
+    names = [name for pattern in names for name in program.names.matching(pattern)]
     selections = {name: select(program, [name], [name]) for name in names}
     for name, selection in sorted(selections.items(), key=lambda item: item[1].start):
         if selection.start < stop:
@@ -38,13 +36,6 @@ def named_spans(models: ModelPair, names: Collection[str]) -> list[Span]:
         spans.append(Span(name, selection.cuts()[-1], selection.start, list(targets)))
         stop = selection.stop
     return spans
-
-
-def _matching(program: Program, pattern: str) -> list[str]:
-    """A glob stands for the outermost modules that it matches."""
-    paths = [] if program.names.find(pattern) else fnmatch.filter(program.tape.calls, pattern)
-    prefixes = tuple(f"{path}." for path in paths)
-    return [path for path in paths if path and not path.startswith(prefixes)] or [pattern]
 
 
 def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
