@@ -19,12 +19,16 @@ from subgraph_extract.cli import main
 from subgraph_extract.extract.nncf_models import compress
 
 from .helpers import close
-from .released.net import Dense, Net
+from .released.net import Counting, Dense, Net
 from .released.store import interface
 from .test_onnx import run
 
 RELEASED = Path(__file__).with_name("released")
 FOLDERS = sorted(path.parent for path in RELEASED.glob("*/interface.json"))
+
+
+def release_of(file):
+    return file.parent.name
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -120,7 +124,7 @@ def test_checkpoints(folder, name, path):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/packed.pt")), ids=lambda x: x.parent.name)
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/packed.pt")), ids=release_of)
 def test_packed_checkpoints(file, path):
     x = torch.randn(2, 32)
     model = compress(Dense().eval(), x, 16)
@@ -133,10 +137,24 @@ def test_packed_checkpoints(file, path):
 @torch.no_grad()
 def test_checkpoints_with_a_placement(folder, stored):
     files = {file.name.partition(".")[0]: file for file in folder.glob("*.placed.safetensors")}
-    assert files.keys() == stored["modules"].keys() & {"retargeted", "recovered"}
+    assert files.keys() == stored["modules"].keys() & {"retargeted", "recovered", "ours"}
     for label, file in files.items():
         _, x, y = stored["modules"][label]
         close(se.load(Net(), file)(x), y, 1e-5)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/counting.safetensors")), ids=release_of)
+def test_checkpoints_with_python_numbers(file):
+    x, (y, count) = torch.load(file.with_name("pickles.pt"), weights_only=False)["counting"]
+    result = se.load(Counting(), file)(x)
+    close(result[0], y, 1e-5)
+    assert result[1] == count == len(x)
+
+
+@pytest.mark.parametrize("file", sorted(RELEASED.glob("*/*.report.json")), ids=release_of)
+def test_report_files_open_whole(file):
+    assert json.loads(se.Report.load(file).to_json()) == json.loads(file.read_text())
 
 
 NEW_DEFAULTS = {("export_onnx", "signed"): "None", ("export_onnx", "int4"): "None"}

@@ -28,3 +28,8 @@ class Net(nn.Module):
 class Dense(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 3))
+
+
+class Counting(Dense):
+    def forward(self, x):
+        return super().forward(x), x.shape[0]

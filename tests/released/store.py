@@ -21,7 +21,7 @@ from ..cases import BatchNormSiLU, DynamicSamePad
 from ..helpers import Small, pt2e, randomised
 from ..test_accelerate import favour
 from ..test_promises import BranchingSamePad
-from .net import Dense, Net
+from .net import Counting, Dense, Net
 
 MODES = ("frozen", "folded")
 
@@ -64,7 +64,8 @@ def with_placements(model, quantized, x, folder):
     data, options = list(torch.randn(4, *x.shape)), {"runtime": "onnxruntime", "progress": False}
     placed = se.retarget(model, quantized, data, timed=False, **options)
     recovered = se.recover(model, placed, data, output_sqnr=40, **options)
-    for label, result in {"retargeted": placed, "recovered": recovered}.items():
+    ours = se.quantize(model, data, **options)
+    for label, result in {"retargeted": placed, "recovered": recovered, "ours": ours}.items():
         se.save(result, folder / f"{label}.placed.safetensors")
         yield label, result, x
     with pytest.MonkeyPatch.context() as patch:
@@ -82,6 +83,22 @@ def reports_of(model, quantized, x, scratch):
     se.export_onnx(plain := Small(), x, scratch)
     yield se.verify_onnx(plain, x, scratch)
     scratch.unlink()
+
+
+def with_numbers(folder):
+    """A checkpoint whose result has a Python number, and what that gives for another batch size."""
+    data, x = [torch.randn(8, 32)], torch.randn(3, 32)
+    quantized = se.quantize(Counting().eval(), data, runtime="onnxruntime", progress=False)
+    se.save(quantized, folder / "counting.safetensors")
+    return x, quantized(x)
+
+
+def report_files(model, x, folder):
+    data, scratch = list(torch.randn(4, *x.shape)), folder / "scratch.onnx"
+    shipped = se.ship(model, data, scratch, output_sqnr=20, runtime="onnxruntime", progress=False)
+    scratch.unlink()
+    for name, report in {"ship": shipped, "profile": se.profile(model, x)}.items():
+        (folder / f"{name}.report.json").write_text(report.to_json())
 
 
 def checkpoint(model, x, path, *flags):
@@ -146,7 +163,9 @@ def store(folder):
         "reports": [(report, report.to_json()) for report in reports],
         "quantizers": {key: graphs[key].quantizers for key in ("nncf", "packed")},
         "source": model.state_dict(),
+        "counting": with_numbers(folder),
     }
+    report_files(model, x, folder)
     torch.save(stored, folder / "pickles.pt")
     for name in ("calibrated.pt", "calibrated.safetensors"):
         checkpoint("Net", x, folder / name, "--quantize", "w4a8")
