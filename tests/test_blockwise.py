@@ -8,6 +8,7 @@ from torch import nn
 import subgraph_extract as se
 
 from .helpers import (
+    Net,
     Residual,
     Small,
     boundary,
@@ -109,6 +110,22 @@ def test_a_stage_ends_before_the_next_ones_smoothing():
     for stage in (stages := stages_of(model, quantized, data)):
         close(outputs_of(stage)[0], stage.batches[0][1], 0.05)
     assert len(stages) == 2
+
+
+def test_tensors_that_no_later_stage_needs_do_not_join_stages():
+    """One is an output too, as a cache is. The other is only used for nothing."""
+
+    def forward(m, x):
+        first = m.layers[0](x)
+        second = m.layers[1](first.relu())
+        y = m.layers[3](m.layers[2](second.relu()).relu())
+        return y, first, [y + second + x][:0]
+
+    model = Net(forward, layers=nn.ModuleList(nn.Linear(4, 4) for _ in range(4))).eval()
+    data = [torch.randn(8, 4)]
+    for stage in (stages := stages_of(model, rounded(model, 8), data)):
+        close(outputs_of(stage)[0], stage.batches[0][1], 0.05)
+    assert len(stages) == 4
 
 
 def test_a_glob_names_the_outermost_modules():

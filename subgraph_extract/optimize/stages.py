@@ -11,7 +11,7 @@ from ..analysis.model_pair import ModelPair
 from ..errors import ExtractionError
 from ..ir import chain, cuts, ops
 from ..ir.cut import Cut
-from ..ir.node import Depends, Node, Tape
+from ..ir.node import Depends, Node, Tape, ancestors
 from ..ir.selection import select
 
 
@@ -54,9 +54,11 @@ def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
             cut = cuts.cut(tape, _used(tape, inputs, start, stop), live[:1], start, stop)
             yield Span(_name(pairs[first:count], taken), cut, start, [target])
             inputs, start, first = live, stop, count
-    outputs, targets = (
-        [x.node for x in y.outputs.values()] for y in (models.quantized, models.reference)
+    results = zip(
+        models.quantized.outputs.values(), models.reference.outputs.values(), strict=False
     )
+    late = [(x.node, y.node) for x, y in results if x.node.index >= start - 1]
+    outputs, targets = map(list, zip(*late, strict=True))
     cut = cuts.cut(
         tape, _used(tape, inputs, start, len(tape.nodes)), outputs, start, len(tape.nodes)
     )
@@ -66,17 +68,20 @@ def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
 def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, list[list[Node]]]:
     """By the number of layers before: each such tensor, and then those that pass beside it.
 
-    Those are made of the inputs alone, as a mask is.
+    Those are made of the inputs alone, as a mask is. An output that the model also computes
+    on, such as a key-value cache, need not pass.
     """
-    ends = {node: users[-1].index for node in tape.nodes if (users := tape.users[node.index])}
-    ends |= dict.fromkeys(tape.outputs, len(tape.nodes))
+    needed = ancestors(tape.outputs, lambda node: not node.depends)
+    ends = {source: node.index for node in needed for source in node.inputs}
+    passed_on = {x for node in needed if node.depends is Depends.DATA for x in node.inputs}
+    ends |= dict.fromkeys(set(tape.outputs) - passed_on, len(tape.nodes))
     places = sorted(x.index for x in layers)
     computed = {
         *layers,
         *(x for x in tape.nodes if x.kind == "embedding" and x.depends is Depends.DATA),
     }
     found, live = defaultdict(list), dict[Node, None]()
-    for node in (x for x in tape.nodes if x.depends):
+    for node in (x for x in needed if x.depends):
         if node.depends is Depends.DATA and not computed.isdisjoint(node.inputs):
             computed.add(node)
         live = {x: None for x in (*live, node) if ends.get(x, 0) > node.index}
