@@ -11,7 +11,18 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import subgraph_extract as se
 
-from .helpers import Net, Residual, by_torchao, calibrated, close, images, output, pt2e, rounded
+from .helpers import (
+    Net,
+    Residual,
+    Small,
+    by_torchao,
+    calibrated,
+    close,
+    images,
+    output,
+    pt2e,
+    rounded,
+)
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +79,13 @@ def test_a_tied_head_is_calibrated_or_says_why_not(quantize, steps, note):
     row = result.calibration_report["head"]
     assert row["steps"] == steps and note in row["note"]
     assert torch.equal(result.words.weight, model.words.weight)
+
+
+def test_a_layers_weight_and_bias_are_under_its_own_path():
+    """Or a loop that trains `model.fc.parameters()` would leave the weight out."""
+    model, data = Small(), [images(8)]
+    quantized = se.quantize(model, data, runtime="onnxruntime", progress=False)
+    for layer in ("conv", "res.conv1", "fc"):
+        assert dict(quantized.get_submodule(layer).named_parameters()).keys() == {"weight", "bias"}
+    quantized.fc.weight.data.zero_()
+    close(quantized(data[0]), quantized.fc.bias.expand(8, -1))

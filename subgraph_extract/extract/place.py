@@ -26,7 +26,7 @@ from ..support.state import grad_mode, pause_gc, under
 from ..support.trees import map_tensors
 from .extraction import program_without_branches, source_of
 from .placement import Edge, Edit, Entry, History, Placement
-from .placing import edited
+from .placing import edited, with_source_paths
 from .write_back import write_edits
 
 Examples = Mapping[Program, Inputs]
@@ -100,7 +100,7 @@ def as_graph(
     sizes = [(len(x.shape or ()) if is_ranked else None, cut.sizes.get(x, {})) for x in cut.inputs]
     inputs = ordered_inputs(source, example)
     signature = Signature.of(argument_names(source), as_arguments(example), inputs)
-    tape = functools.reduce(edited, placement.edits or [Edit()], program).tape
+    tape = with_source_paths(functools.reduce(edited, placement.edits or [Edit()], program))
     result, positions = result_of(source, example, program.tape), itertools.count()
     if outputs is not None:
         tape = _pruned(tape, outputs)

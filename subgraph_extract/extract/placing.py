@@ -1,5 +1,6 @@
 """Applies one edit of a placement to a tape."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -11,12 +12,14 @@ from ..ir import chain, fake_quant, ops
 from ..ir.find_quantizer import unrounded
 from ..ir.grid import Grid, fits
 from ..ir.interpreter import evaluate
-from ..ir.node import Node, Tape, aliased_storages
+from ..ir.node import Node, Tape, aliased_storages, constants_of
 from ..ir.program import Program
 from ..ir.quantizers import QuantizerMatch
 from ..ir.rewriter import Rewriter
 from .block import Block
 from .placement import Edit, Entry
+
+_STORED = re.compile(r"_quantizers\..*\.value|_rescaled\..*\.(weight|bias)")
 
 
 def edited(program: Program, edit: Edit) -> Program:
@@ -24,6 +27,17 @@ def edited(program: Program, edit: Edit) -> Program:
     way through the model, and are passed over.
     """
     return Program.of(_Placer(program, edit).run(), program.source)
+
+
+def with_source_paths(program: Program) -> Tape:
+    """New weights and biases go under their layers' paths, where a training loop looks for them."""
+    taken = {node.name for node in program.tape.nodes}
+    for name, match in program.matches.items():
+        for key, used in {"weight": match.weight, "bias": match.bias}.items():
+            if used and "@" not in name and taken.isdisjoint({name, path := f"{name}.{key}"}):
+                for node in [x for x in constants_of(used) if _STORED.fullmatch(x.name)][:1]:
+                    node.name = path
+    return program.tape
 
 
 def copy_name(tape: Tape, site: Node, source: Node) -> str | None:
