@@ -44,7 +44,10 @@ def resample(kind: str, op: Any, x: Tensor, *args: Any, **options: Any) -> Any:
     if options.get("antialias"):
         return _antialiased(x, shape, options)
     is_fixed = all(isinstance(x.shape[axis], int) for axis in axes)
-    if is_fixed or all(str(size) == "1" for size in shape[2:]):
+    is_global = all(str(size) == "1" for size in shape[2:])
+    if is_global and "max" in kind and isinstance(result, Tensor):  # Torch 2.11 cannot export it.
+        return x.amax(axes, keepdim=True) if axes else x
+    if is_fixed or is_global:
         return result
     if isinstance(result, tuple):
         raise ExtractionError("the indices of an adaptive pool need a fixed size")

@@ -44,9 +44,9 @@ _SCHEMA_WORDS |= {"List", "Optional", "Generator"}  # A generator can only be `N
 
 # What Python has beside those operators.
 _TORCH = "tensor as_tensor asarray dsmm hsmm spmm saddmm sym_float sym_int sym_ite sym_max sym_min"
-_TORCH += " sym_not sym_sqrt _sym_sqrt sym_sum"
+_TORCH += " sym_not sym_sqrt _sym_sqrt sym_sum numel"
 _METHODS = "bool byte char short int long half bfloat16 float double cfloat cdouble type cpu cuda"
-_METHODS += " new new_tensor tolist unique lu dim_order"
+_METHODS += " new new_tensor tolist unique lu dim_order numel"
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _SPECIAL = "neg pos abs invert lt le eq ne ge gt bool int float complex index contains reversed"
 _OPERATORS = "add sub mul truediv floordiv mod pow neg pos abs lt le eq ne ge gt and_ or_ xor not_"
