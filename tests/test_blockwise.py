@@ -128,6 +128,21 @@ def test_tensors_that_no_later_stage_needs_do_not_join_stages():
     assert len(stages) == 4
 
 
+def test_a_size_that_varies_passes_beside_the_data():
+    def forward(m, x):
+        length = x.shape[1]
+        return m.layers(x.flatten(0, 1)).view(-1, length, 4) / length
+
+    model = Net(forward, layers=mlp(4, 4, 4, 4).layers).eval()
+    data = [torch.randn(2, 3, 4), torch.randn(2, 5, 4)]
+    for stage in (stages := stages_of(model, rounded(model, 8), data)):
+        train(stage)
+        last = outputs_of(stage)
+    assert len(stages) == 3
+    for x, y in zip(data, last, strict=True):
+        close(y, output(stages.model, x), 1e-5)
+
+
 def test_a_glob_names_the_outermost_modules():
     model, data = llama(), [sentences(4, 6)]
     stages = stages_of(model, TOOLKITS["ours"](model, data), data, names=["model.layers.*"])

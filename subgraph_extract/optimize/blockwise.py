@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..analysis.model_pair import ModelPair
@@ -178,7 +179,7 @@ class _Batches(Sequence[Any]):
                 "before you ask for the next stage."
             )
         theirs, ours = (self._store.peek((number, side))["values"] for side in (0, 1))
-        inputs = tuple(ours[node.index].clone() for node in self._span.cut.inputs)
+        inputs = tuple(torch.as_tensor(ours[x.index]).clone() for x in self._span.cut.inputs)
         targets = tuple(theirs[x.index].to(inputs[0].device, copy=True) for x in self._span.targets)
         return inputs, targets if targets[1:] else targets[0]
 

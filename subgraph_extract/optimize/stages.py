@@ -68,8 +68,8 @@ def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
 def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, list[list[Node]]]:
     """By the number of layers before: each such tensor, and then those that pass beside it.
 
-    Those are made of the inputs alone, as a mask is. An output that the model also computes
-    on, such as a key-value cache, need not pass.
+    Those are made of the inputs alone, as a mask is, or are sizes that vary. An output that the
+    model also computes on, such as a key-value cache, need not pass.
     """
     needed = ancestors(tape.outputs, lambda node: not node.depends)
     ends = {source: node.index for node in needed for source in node.inputs}
@@ -86,10 +86,10 @@ def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, 
             computed.add(node)
         live = {x: None for x in (*live, node) if ends.get(x, 0) > node.index}
         others = [x for x in live if x is not node]
-        tensors = [x for x in others if x.shape is not None]
+        beside = [x for x in others if x.shape is not None or (sizes_vary and type(x.value) is int)]
         is_alone = node in live and node in computed and computed.isdisjoint(others)
-        if is_alone and node.shape is not None and not (sizes_vary and tensors != others):
-            found[bisect.bisect(places, node.index)].append([node, *tensors])
+        if is_alone and node.shape is not None and not (sizes_vary and beside != others):
+            found[bisect.bisect(places, node.index)].append([node, *beside])
     return found
 
 
