@@ -128,14 +128,18 @@ def test_tensors_that_no_later_stage_needs_do_not_join_stages():
     assert len(stages) == 4
 
 
-def test_a_size_that_varies_passes_beside_the_data():
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_size_that_varies_passes_beside_the_data(is_exported):
     def forward(m, x):
         length = x.shape[1]
         return m.layers(x.flatten(0, 1)).view(-1, length, 4) / length
 
     model = Net(forward, layers=mlp(4, 4, 4, 4).layers).eval()
     data = [torch.randn(2, 3, 4), torch.randn(2, 5, 4)]
-    for stage in (stages := stages_of(model, rounded(model, 8), data)):
+    quantized, free = rounded(model, 8), {1: torch.export.Dim.DYNAMIC}
+    if is_exported:
+        quantized = torch.export.export(quantized, (data[0],), dynamic_shapes=[free]).module()
+    for stage in (stages := stages_of(model, quantized, data)):
         train(stage)
         last = outputs_of(stage)
     assert len(stages) == 3

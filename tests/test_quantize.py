@@ -311,7 +311,7 @@ def test_its_ranges_and_weights_train():
     result = quantized(model, data).requires_grad_()
     (result(data[0]) - model(data[0]).detach()).square().sum().backward()
     moved = {name for name, x in result.named_parameters() if x.grad is not None and x.grad.any()}
-    assert any(x.endswith(".range") for x in moved) and any(x.endswith(".value") for x in moved)
+    assert any(x.endswith(".range") for x in moved) and {"conv.weight", "fc.weight"} <= moved
 
 
 @pytest.mark.parametrize(

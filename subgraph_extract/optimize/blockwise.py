@@ -31,7 +31,7 @@ from ..support.memory import on_out_of_memory
 from ..support.models import copy_of
 from ..support.state import measuring
 from ..support.store import Store
-from .stages import Span, named_spans, natural_spans
+from .stages import Span, for_all_sizes, named_spans, natural_spans
 
 
 class Stage(NamedTuple):
@@ -81,6 +81,9 @@ def blockwise(
         for side, cursor in enumerate(models.start(batch.load())):
             store.put((number, side), vars(cursor))
     spans = named_spans(models, names) if names else list(natural_spans(models, len(forms) > 1))
+    if len(forms) > 1:
+        tapes = [x.quantized.tape for x in dict.fromkeys(routes)]
+        spans = [for_all_sizes(span, tapes) for span in spans]
     return Blockwise(models, spans, store, masks, progress)
 
 

@@ -65,11 +65,32 @@ def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
     yield Span(_name(pairs[first:], taken), cut, start, targets)
 
 
+def for_all_sizes(span: Span, tapes: list[Tape]) -> Span:
+    """The `tapes` make the same calls on batches of different sizes. What was computed from those
+    sizes before the stage becomes an input of it, and an axis that varies is free.
+    """
+    tape, old = tapes[0], span.cut
+    used = ancestors(old.outputs, lambda x: x.index < span.start)
+    early = (x for x in used if x.index < span.start and x not in old.inputs)
+    inputs = old.inputs + [x for x in early if x.depends is Depends.SIZES and _can_pass(x)]
+    cut = cuts.cut(tape, inputs, old.outputs, span.start, max(x.index for x in used) + 1)
+    if not any(x.kind == "constant" and tape.nodes[x.index].depends for x in cut.nodes):
+        for node, fixed in cut.sizes.items():
+            sizes = list(zip(*(x.nodes[node.index].shape or () for x in tapes), strict=True))
+            cut.sizes[node] = {axis: n for axis, n in fixed.items() if set(sizes[axis]) == {n}}
+    return span._replace(cut=cut)
+
+
+def _can_pass(node: Node) -> bool:
+    """From stage to stage, as a tensor."""
+    return node.shape is not None or type(node.value) is int
+
+
 def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, list[list[Node]]]:
     """By the number of layers before: each such tensor, and then those that pass beside it.
 
-    Those are made of the inputs alone, as a mask is, or are sizes that vary. An output that the
-    model also computes on, such as a key-value cache, need not pass.
+    Those are made of the inputs alone, as a mask is. An output that the model also computes
+    on, such as a key-value cache, need not pass.
     """
     needed = ancestors(tape.outputs, lambda node: not node.depends)
     ends = {source: node.index for node in needed for source in node.inputs}
@@ -86,10 +107,10 @@ def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, 
             computed.add(node)
         live = {x: None for x in (*live, node) if ends.get(x, 0) > node.index}
         others = [x for x in live if x is not node]
-        beside = [x for x in others if x.shape is not None or (sizes_vary and type(x.value) is int)]
+        tensors = [x for x in others if x.shape is not None]
         is_alone = node in live and node in computed and computed.isdisjoint(others)
-        if is_alone and node.shape is not None and not (sizes_vary and beside != others):
-            found[bisect.bisect(places, node.index)].append([node, *beside])
+        if is_alone and node.shape is not None and (not sizes_vary or all(map(_can_pass, others))):
+            found[bisect.bisect(places, node.index)].append([node, *tensors])
     return found
 
 
