@@ -325,3 +325,10 @@ def test_the_command_line_reads_a_list_of_images_and_knows_a_checkpoint(tmp_path
 
 def test_a_model_that_moves_pixels_into_channels_gets_its_own_input():
     assert known_inputs(timm.create_model("tresnet_m"))[0].shape == (1, 3, 224, 224)
+
+
+def test_a_logit_near_zero_is_no_part_but_a_small_quantity_is():
+    noise = 0.01 * torch.randn(16, 2)
+    assert not parts_of(torch.tensor([0.0, 0.5]) + noise)
+    assert len(parts_of(torch.tensor([0.01, 500]) * (1 + noise))) == 2
+    assert len(parts_of(torch.tensor([0.0, 500]) + noise * torch.tensor([1, 0]))) == 2

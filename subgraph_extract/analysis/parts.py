@@ -13,7 +13,20 @@ _LEAST_VALUES = 4
 
 
 def parts_of(y: Tensor) -> list[Tensor]:
-    """A mask that broadcasts for each part, largest first. Empty if the tensor is all one."""
+    """A mask that broadcasts for each part, largest first. Empty if the tensor is all one.
+
+    A logit may be near zero by chance. It still varies from sample to sample as the others do.
+    """
+    parts = parts_by_peaks(y)
+    if not parts or y.dim() > 2:
+        return parts
+    variation = y.detach().float().nan_to_num(0, 0, 0).std(0)
+    least, most = torch.stack([variation[part].max() for part in parts]).aminmax()
+    return [] if most < least * _GAP / 2 else parts
+
+
+def parts_by_peaks(y: Tensor) -> list[Tensor]:
+    """Those that no one range can serve."""
     if y.dim() < 2 or not y.is_floating_point() or not y.numel():
         return []
     for axis in dict.fromkeys((y.dim() - 1, 1)):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..analysis.parts import parts_of
+from ..analysis.parts import parts_by_peaks
 from ..analysis.workspace import Workspace
 from ..errors import ExtractionError
 from ..extract.placement import Edge, Edit, Entry, Placement
@@ -114,7 +114,7 @@ class ActivationPlan:
         mixed = set()
 
         def observe(name: str, x: Tensor) -> None:
-            if name in last and parts_of(x):
+            if name in last and parts_by_peaks(x):
                 mixed.add(name)
 
         if not self.histograms:
