@@ -80,12 +80,13 @@ def test_a_baseline_is_compared_only_where_it_had_the_same_work():
             se.profile(*other, baseline=baseline)
     longer = se.profile(model.append(nn.Conv2d(3, 3, 1)), x, baseline=baseline)
     assert "no time for 1 of the layers, such as '1'" in longer.summary["baseline"]
+    assert not longer.ok and longer.summary["slowdown"] == pytest.approx(2)
     wider = se.profile(model.double(), x.double(), baseline=baseline)
     assert "only parity" in wider.summary["baseline"] and "float32" in wider.summary["baseline"]
 
 
-def test_a_model_that_gives_only_nan_does_not_pass():
+def test_a_model_with_a_nan_weight_does_not_pass():
     model = mlp(4, 4, 2)
     model.layers[0].weight.data[0, 0] = torch.nan
     report = se.profile(model, torch.randn(2, 4))
-    assert not report.ok and [row["ok"] for row in report] == [True, False]
+    assert not report.ok and [row["ok"] for row in report] == [False, False]

@@ -66,6 +66,7 @@ def _row(program: Program, name: str, module: nn.Module, x: Tensors, y: Tensors)
     if limit < error < math.inf and isinstance(module, Region) and cut_of(module).rounds():
         error, limit = max(rms_error(*pair) for pair in pairs), max(limit, TIES_TOLERANCE)
     kind = program.matches[name].node.kind if name in program.matches else "region"
-    if all(y.numel() and y.isnan().all() for y in expected):  # That proves nothing.
+    is_all_nan = all(y.numel() and y.isnan().all() for y in expected)
+    if is_all_nan or any(x.isnan().any() for x in module.parameters()):  # NaN would equal NaN.
         error = math.nan
     return {"name": name, "kind": kind, "error": error, "tolerance": limit, "ok": error <= limit}

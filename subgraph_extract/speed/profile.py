@@ -27,7 +27,7 @@ _PASSES, _RETRIES, _NOISE = 5, 12, 1.25
 """A layer's time is that of its best pass. One that seems slower, by more than runs differ, gets
 further passes, as a busy moment only ever adds time.
 """
-_YARDSTICK = "a fixed product"
+_YARDSTICK, _ALL = "a fixed product", "all the layers"
 
 
 @on_out_of_memory("the example's batch size")
@@ -78,12 +78,11 @@ def profile_of(
             row["slowdown"] = slowdown = _slowdown(name, best, earlier)
             row["ok"] &= (slowdown or 0) <= _NOISE
     summary |= {"forward_ms": sum(best[x] for x in rows), "yardstick_ms": best[_YARDSTICK]}
-    return Parity(
-        rows.values(),
-        parity.skipped,
-        **summary,
-        ok=bool(rows) and all(x["ok"] for x in rows.values()),
-    )
+    is_ok = bool(rows) and all(x["ok"] for x in rows.values())
+    if earlier:  # Layers that are new count here.
+        summary["slowdown"] = _slowdown(_ALL, best | {_ALL: summary["forward_ms"]}, earlier)
+        is_ok &= (summary["slowdown"] or 0) <= _NOISE
+    return Parity(rows.values(), parity.skipped, **summary, ok=is_ok)
 
 
 def block_row(block: Block, x: Tensor, rounds: int = 7) -> Row:
@@ -156,7 +155,8 @@ def _comparable(
     said = "parity and times are compared"
     if new := [name for name in inputs if name not in times]:
         said += f", but it has no time for {len(new)} of the layers, such as {new[0]!r}"
-    return times | {_YARDSTICK: report.summary["yardstick_ms"]}, said
+    total = sum(x["forward_ms"] for x in report)
+    return times | {_YARDSTICK: report.summary["yardstick_ms"], _ALL: total}, said
 
 
 def _best_times(
