@@ -6,16 +6,8 @@ import math
 import textwrap
 import types
 
-_SETTINGS = {
-    "stride",
-    "kernel_size",
-    "dilation",
-    "padding",
-    "groups",
-    "in_channels",
-    "out_channels",
-}
-"""What folding leaves as it is."""
+_SETTINGS = {"stride", "kernel_size", "dilation", "padding", "groups"}
+"""Of a convolution. Folding leaves them as they are."""
 
 
 class Syntax:
@@ -27,9 +19,7 @@ class Syntax:
         except (OSError, SyntaxError):
             tree = ast.parse("")
         self.function = function
-        self.parents = {
-            x: parent for parent in ast.walk(tree) for x in ast.iter_child_nodes(parent)
-        }
+        self.parents = {x: node for node in ast.walk(tree) for x in ast.iter_child_nodes(node)}
         shared = (x for x in self.parents if isinstance(x, ast.Global | ast.Nonlocal))
         self.outer_names = {name for statement in shared for name in statement.names}
 

@@ -32,7 +32,7 @@ class Code:
         self._users: dict[str, set[types.FunctionType]] = defaultdict(set)
         self._handled: set[str] = set()
         """The attributes that it takes hold of, rather than calls at once."""
-        self.branches = False
+        self.branches, self._syntax = False, functools.cache(Syntax)
         self._absent = {name for name, x in (vars(module) | module._modules).items() if x is None}
         seen, inner = set[Any](), set().union(*tree_methods.values())
         pending: list[Any] = [module.forward, *module._forward_hooks.values()]
@@ -54,12 +54,12 @@ class Code:
     def goes_deeper(self, container: str, depth: int) -> bool:
         """Whether it may take hold of something more than `depth` levels inside an attribute."""
         users = self._users[container] if container in self._handled else ()
-        return any(_syntax(x).depth_in(container) > depth for x in users)
+        return any(self._syntax(x).depth_in(container) > depth for x in users)
 
     def keeps_together(self, layer: str, norm: str) -> bool:
         users = self._users[layer] | self._users[norm]
         is_named = bool(self._users[layer] and self._users[norm])
-        return is_named and all(_syntax(x).keeps_together(layer, norm) for x in users)
+        return is_named and all(self._syntax(x).keeps_together(layer, norm) for x in users)
 
     def _read(self, function: types.FunctionType, is_own: bool) -> Iterator[str]:
         """`self.bn` reaches nothing where that is `None`, whatever its children's are."""
@@ -75,9 +75,6 @@ class Code:
                 yield step.argval
             elif step.opname == "LOAD_GLOBAL":
                 yield step.argval
-
-
-_syntax = functools.lru_cache(maxsize=64)(Syntax)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,10 +54,8 @@ def natural_spans(models: ModelPair, sizes_vary: bool) -> Iterator[Span]:
             cut = cuts.cut(tape, _used(tape, inputs, start, stop), live[:1], start, stop)
             yield Span(_name(pairs[first:count], taken), cut, start, [target])
             inputs, start, first = live, stop, count
-    results = zip(
-        models.quantized.outputs.values(), models.reference.outputs.values(), strict=False
-    )
-    late = [(x.node, y.node) for x, y in results if x.node.index >= start - 1]
+    results = (x.outputs.values() for x in (models.quantized, models.reference))
+    late = [(x.node, y.node) for x, y in zip(*results, strict=False) if x.node.index >= start - 1]
     outputs, targets = map(list, zip(*late, strict=True))
     cut = cuts.cut(
         tape, _used(tape, inputs, start, len(tape.nodes)), outputs, start, len(tape.nodes)
