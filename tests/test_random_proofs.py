@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnx_ir
 import torch
 import torch.nn.functional as F
 from onnx.reference import ReferenceEvaluator
@@ -156,3 +157,20 @@ def test_no_damaged_file_passes_and_right_ones_do(request, path):
     print(f"{len(failed)} of {len(causes)} right files fail; {np.mean(located):.1%} are located")
     assert len(causes) > 0.9 * len(located) and len(failed) <= 0.02 * len(causes), failed
     assert np.mean(located) >= 0.95
+
+
+@torch.no_grad()
+def test_a_workaround_can_be_tried_on_a_file_that_has_it(path):
+    model, x = Random(random.Random(0)).eval(), torch.randn(2, WIDTH, 6, 6)
+    model.first.limits = 0, 65535
+    truth = torch.utils._pytree.tree_leaves(model(x))[0]
+    se.export_onnx(model, x, path)
+    tried = []
+    for bug in runtimes.named("openvino").known_bugs:
+        if bug.workaround((file := onnx_ir.load(path)).graph):
+            outputs = ReferenceEvaluator(onnx_ir.to_proto(file)).run(
+                None, {file.graph.inputs[0].name: x.numpy()}
+            )
+            assert error(outputs, truth) < 0.01
+            tried.append(bug.cause)
+    assert any("16-bit" in cause for cause in tried)
