@@ -97,9 +97,12 @@ def why_not_bytes(layer: ir.Node) -> str:
 def insert_on_input(
     graph: ir.Graph, user: ir.Node, op: str, suffix: str, *operands: Any
 ) -> ir.Value:
-    """Lead `user`'s first input through a new node, whose output is named after `user`'s."""
+    """Lead `user`'s first input through a new node, whose output is named after `user`'s.
+
+    New names have the graph's size in them, as a proof tries a rewrite on a file that has it.
+    """
     x: Any = user.inputs[0]
-    y = ir.val(f"{user.outputs[0].name}{suffix}", x.dtype, x.shape)
+    y = ir.val(f"{user.outputs[0].name}.{len(graph)}{suffix}", x.dtype, x.shape)
     graph.insert_before(user, ir.node(op, [x, *operands], outputs=[y]))
     user.replace_input_with(0, y)
     return y
@@ -116,6 +119,8 @@ def insert_on_output(graph: ir.Graph, source: ir.Node, op: str, *operands: Any) 
 
 
 def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.DataType) -> ir.Value:
+    while name in graph.initializers:
+        name += "_"
     tensor = ir.tensor(np.asarray(values).astype(kind.numpy()), kind)
     value = ir.val(name, kind, values.shape, const_value=tensor)
     graph.register_initializer(value)
@@ -125,12 +130,10 @@ def add_initializer(graph: ir.Graph, name: str, values: np.ndarray, kind: ir.Dat
 def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
     listed = list(dict.fromkeys(users))
     for user in listed:
-        floor = floor_for(graph, user.inputs[0])
-        insert_on_input(graph, user, "Max", f".{len(graph)}{HIDDEN}", floor)
+        insert_on_input(graph, user, "Max", HIDDEN, floor_for(graph, user.inputs[0]))
     return bool(listed)
 
 
 def floor_for(graph: ir.Graph, x: Any) -> ir.Value:
     """A copy is a `Max` with minus infinity, because OpenVINO sees through any plainer one."""
-    name = f"{x.name}.floor{len(graph)}"
-    return add_initializer(graph, name, np.array(-np.inf), x.dtype or ir.DataType.FLOAT)
+    return add_initializer(graph, f"{x.name}.floor", np.array(-np.inf), x.dtype or ir.DataType.FLOAT)

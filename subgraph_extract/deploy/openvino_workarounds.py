@@ -139,9 +139,8 @@ def clip_wide_quantizers(graph: ir.Graph) -> bool:
             scale, zero = (t.reshape(-1, *[1] * trailing) for t in (scale, zero))
         for op, end in (("Max", np.iinfo(zero.dtype).min), ("Min", np.iinfo(zero.dtype).max)):
             bound, name = np.asarray((end - zero.astype(int)) * scale), node.outputs[0].name
-            suffix = f".{op}{len(graph)}"  # A proof tries this on files that have it already.
-            stored = add_initializer(graph, f"{name}{suffix}.bound", bound, x.dtype)
-            insert_on_input(graph, node, op, suffix, stored)
+            stored = add_initializer(graph, f"{name}.{op}", bound, x.dtype)
+            insert_on_input(graph, node, op, ".clipped", stored)
     return bool(wide)
 
 

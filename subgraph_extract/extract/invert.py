@@ -9,6 +9,7 @@ from ..ir import fake_quant
 from ..ir.interpreter import evaluate
 from ..ir.node import Node, ancestors, constants_of
 from ..ir.quantizer_call import is_movement, rearranged, size_of
+from ..ir.quantizer_kinds import rounds
 from ..ir.written_out import is_unpacked
 from ..support.devices import at_least_float32
 
@@ -73,10 +74,12 @@ def _undo(node: Node, source: Node, target: Tensor) -> Tensor:
     A toolkit's kernel may round a tie otherwise than our copy of it does. Such a value changes.
     """
     wanted = _inverse(node, source, target)
-    values = (old := evaluate(source)), evaluate(node), evaluate(node, {source: old})
+    values = [old := evaluate(source), evaluate(node)]
+    if rounds(node):
+        values.append(evaluate(node, {source: old}))
     before, *results = (x.dequantize() if x.is_quantized else x for x in values)
-    theirs, ours = (torch.isclose(target, y.to(target.dtype), rtol=1e-6, atol=0) for y in results)
-    same = (theirs & ours) | ~wanted.isfinite()
+    matches = [torch.isclose(target, y.to(target.dtype), rtol=1e-6, atol=0) for y in results]
+    same = torch.stack(matches).all(0) | ~wanted.isfinite()
     shape = before.shape
     return torch.where(
         same.reshape(shape), before.to(target.dtype), wanted.reshape(shape).to(target.dtype)
