@@ -1,6 +1,7 @@
 """`profile` as a gate. The clock is ours, so that nothing depends on the machine."""
 
 import json
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,26 @@ def test_a_model_with_a_nan_weight_does_not_pass():
     model.layers[0].weight.data[0, 0] = torch.nan
     report = se.profile(model, torch.randn(2, 4))
     assert not report.ok and [row["ok"] for row in report] == [False, False]
+
+
+@pytest.mark.parametrize(
+    "layers, yardstick",
+    [
+        ([1.4] * 30, [1.0] + [1.4] * 29),  # The machine is busy but for one moment.
+        ([1.4] * 20 + [1.0] * 10, [1.0] * 30),  # For a while, the load spares the yardstick.
+    ],
+)
+def test_a_load_that_comes_and_goes_is_no_alarm(layers, yardstick, monkeypatch):
+    model, x = nn.Sequential(nn.Conv2d(3, 3, 1)), torch.randn(1, 3, 8, 8)
+    baseline = se.profile(model, x)
+
+    def verdict(slowdown):
+        loads = {"0": (slowdown * x for x in layers), "a fixed product": iter(yardstick)}
+
+        def race(works, device, rounds):
+            return {k: timing.Timing(1e-3 * next(loads.get(k, iter([1]))), 0) for k in works}
+
+        monkeypatch.setattr(import_module("subgraph_extract.speed.profile"), "race", race)
+        return se.profile(model, x, baseline=baseline).ok
+
+    assert verdict(1.0) and not verdict(1.5)

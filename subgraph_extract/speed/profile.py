@@ -4,7 +4,9 @@ import contextlib
 import copy
 import functools
 import importlib.metadata
+import operator
 import platform
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,9 +25,9 @@ from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, under
 from ..support.timing import Work, peak_bytes, race
 
-_PASSES, _RETRIES, _NOISE = 5, 12, 1.25
-"""A layer's time is that of its best pass. One that seems slower, by more than runs differ, gets
-further passes, as a busy moment only ever adds time.
+_PASSES, _MOST_PASSES, _NOISE = 5, 30, 1.25
+"""A layer's time is that of its best pass, as a busy moment only ever adds time. The passes go on
+while any layer seems slower than in the baseline, by more than runs differ.
 """
 _YARDSTICK, _ALL = "a fixed product", "all the layers"
 
@@ -68,20 +70,21 @@ def profile_of(
         for name, row in zip(blocks, parity, strict=True)
     }
     works: dict[str, Work] = {k: functools.partial(x, inputs[k]) for k, x in blocks.items()}
-    square = torch.ones(256, 256, device=device)
-    best = _best_times(works | {_YARDSTICK: lambda: square @ square}, device, earlier)
+    passes = _timed_passes(works, device, earlier)
+    best = {name: min(x[name] for x in passes) for name in passes[0]}
+    slowdowns = _slowdowns(passes, earlier)
     for name, row in rows.items():
         limit = row["tolerance"] if tolerance is None else tolerance
         row |= {"forward_ms": best[name], "tolerance": limit, "ok": row["error"] <= limit}
         row["gflop_s"] = (flops := blocks[name].layer.flops) and flops / best[name] / 1e6
         if baseline is not None:
-            row["slowdown"] = slowdown = _slowdown(name, best, earlier)
-            row["ok"] &= (slowdown or 0) <= _NOISE
+            row["slowdown"] = slowdowns.get(name)
+            row["ok"] &= slowdowns.get(name, 0) <= _NOISE
     summary |= {"forward_ms": sum(best[x] for x in rows), "yardstick_ms": best[_YARDSTICK]}
     is_ok = bool(rows) and all(x["ok"] for x in rows.values())
-    if earlier:  # Layers that are new count here.
-        summary["slowdown"] = _slowdown(_ALL, best | {_ALL: summary["forward_ms"]}, earlier)
-        is_ok &= (summary["slowdown"] or 0) <= _NOISE
+    if _ALL in slowdowns:
+        summary["slowdown"] = slowdowns[_ALL]
+        is_ok &= slowdowns[_ALL] <= _NOISE
     return Parity(rows.values(), parity.skipped, **summary, ok=is_ok)
 
 
@@ -159,22 +162,32 @@ def _comparable(
     return times | {_YARDSTICK: report.summary["yardstick_ms"], _ALL: total}, said
 
 
-def _best_times(
+def _timed_passes(
     works: dict[str, Work], device: torch.device, earlier: dict[str, float]
-) -> dict[str, float]:
-    best = dict.fromkeys(works, float("inf"))
-    for number in range(_PASSES + _RETRIES):
-        names = [
-            x for x in works if number < _PASSES or (_slowdown(x, best, earlier) or 0) > _NOISE
-        ]
-        for name in names:
-            (timing,) = race({name: works[name]}, device, rounds=5).values()
-            best[name] = min(best[name], timing.median * 1e3)
-    return best
+) -> list[dict[str, float]]:
+    """Each has the milliseconds of every layer, and of the yardstick."""
+    square, passes = torch.ones(256, 256, device=device), []
+    works = works | {_YARDSTICK: lambda: square @ square}
+    for count in range(1, _MOST_PASSES + 1):
+        passes.append({k: race({k: x}, device, rounds=5)[k].median * 1e3 for k, x in works.items()})
+        if count >= _PASSES and max(_slowdowns(passes, earlier).values(), default=0) <= _NOISE:
+            break
+    return passes
 
 
-def _slowdown(name: str, times: dict[str, float], earlier: dict[str, float]) -> float | None:
-    """Beyond that of the whole machine, which the yardstick shows."""
-    if not earlier.get(name):
-        return None
-    return times[name] / earlier[name] / max(times[_YARDSTICK] / earlier[_YARDSTICK], 1.0)
+def _slowdowns(passes: list[dict[str, float]], earlier: dict[str, float]) -> dict[str, float]:
+    """Of each layer that the baseline has, and of all together, new ones too.
+
+    A busy machine explains a slow layer in two ways: the layer was fast in some pass, or in most
+    passes the yardstick was slow with it.
+    """
+    if not earlier:
+        return {}
+    loads = [max(x[_YARDSTICK] / earlier[_YARDSTICK], 1.0) for x in passes]
+    series = {name: [x[name] for x in passes] for name in passes[0] if name != _YARDSTICK}
+    times = {
+        name: min(*each, statistics.median(map(operator.truediv, each, loads)))
+        for name, each in series.items()
+    }
+    times[_ALL] = sum(times.values())
+    return {name: time / earlier[name] for name, time in times.items() if earlier.get(name)}
