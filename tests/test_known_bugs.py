@@ -83,6 +83,11 @@ def reduced(reduce):
     return Net(lambda m, x: m.last(reduce(x)), last=Rounder(0.03)), torch.randn(4, 9, 48)
 
 
+def summed(reduce):
+    model = nn.Sequential(Rounder(0.03), Net(lambda m, x: reduce(x)), Rounder(0.01))
+    return model, torch.randn(64, 32, 16) + torch.randn(64, 1, 1)
+
+
 def scaled_mean(x):
     return x.mean(1) * torch.linspace(1, 4, 48)
 
@@ -117,6 +122,9 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: filled(0.5),
         lambda: reduced(scaled_mean),
         lambda: reduced(lambda x: x.amax(1, keepdim=True)),
+        lambda: summed(lambda x: x.mean(1)),
+        lambda: summed(lambda x: x.sum(2) / 16),
+        lambda: summed(lambda x: F.adaptive_avg_pool1d(x, 1)),
         averaged_without_rounding,
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3))),
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(2))),
@@ -148,6 +156,7 @@ def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
         (read_twice, [], "without a bias"),
         (lambda: reduced(scaled_mean), [], "after a reduction"),
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
+        (lambda: summed(lambda x: x.mean(1)), [], "three axes"),
         (averaged, [], "padded average"),
         (averaged_without_rounding, [], "no quantizer between"),
     ],

@@ -115,6 +115,16 @@ def hide_reductions(graph: ir.Graph) -> bool:
     return bool(found)
 
 
+def hide_sums_of_sequences(graph: ir.Graph) -> bool:
+    """Of integers with three axes, OpenVINO's kernel may sum only the first sample."""
+
+    def is_at_risk(x: Any) -> bool:
+        return (x.shape is None or len(x.shape) == 3) and _holds_integers(x)
+
+    sums = (x for x in graph if x.op_type in ("ReduceMean", "ReduceSum", "GlobalAveragePool"))
+    return copy_inputs(graph, (x for x in sums if is_at_risk(x.inputs[0])))
+
+
 def hide_products(graph: ir.Graph) -> bool:
     """Keeps the products of two quantized activations in float."""
     constants = constants_in(graph)
