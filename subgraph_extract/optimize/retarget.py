@@ -16,12 +16,13 @@ from ..report import Report, Row
 from ..support.data import Transform
 from ..support.inputs import Data, Model
 from ..support.memory import on_out_of_memory
-from ..support.state import measuring
+from ..support.state import measuring, under, young_gc_only
 from .activations import ActivationPlan
 
 
 @on_out_of_memory("the size of each batch")
 @measuring
+@under(young_gc_only)
 def retarget(
     float_model: Model,
     quantized_model: Model,

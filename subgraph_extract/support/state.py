@@ -132,6 +132,13 @@ def pause_gc(undo: Undo) -> None:
 
 
 @_Shared
+def young_gc_only(undo: Undo) -> None:
+    """For work that keeps the tapes that it makes. A full collection would walk them all again."""
+    undo.append(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+
+
+@_Shared
 def full_precision(undo: Undo) -> None:
     """Turns off TF32 and the like, which cost three digits.
 
