@@ -82,6 +82,8 @@ def test_a_baseline_is_compared_only_where_it_had_the_same_work():
     longer = se.profile(model.append(nn.Conv2d(3, 3, 1)), x, baseline=baseline)
     assert "no time for 1 of the layers, such as '1'" in longer.summary["baseline"]
     assert not longer.ok and longer.summary["slowdown"] == pytest.approx(2)
+    folded = se.profile(model, x, batchnorm="folded", baseline=baseline)
+    assert "only parity" in folded.summary["baseline"] and "frozen" in folded.summary["baseline"]
     wider = se.profile(model.double(), x.double(), baseline=baseline)
     assert "only parity" in wider.summary["baseline"] and "float32" in wider.summary["baseline"]
 

@@ -78,7 +78,7 @@ def _profile(job: Job) -> Report:
     options, (blocks, _) = job.options, _blocks(job)
     baseline = options.baseline and Report.load(options.baseline)
     parity = verify(job.subject, job.example, batchnorm=options.batchnorm, blocks=blocks)
-    return profile_of(parity, blocks, options.tolerance, baseline)
+    return profile_of(parity, blocks, options.batchnorm, options.tolerance, baseline)
 
 
 def _compare(job: Job) -> Report:

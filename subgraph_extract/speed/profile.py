@@ -47,23 +47,20 @@ def profile(
     by more than the noise. Times are not compared with those of another machine or version.
     """
     blocks = extract_layers(model, example_inputs, batchnorm=batchnorm)
-    return profile_of(
-        verify(model, example_inputs, batchnorm=batchnorm, blocks=blocks),
-        blocks,
-        tolerance,
-        baseline,
-    )
+    parity = verify(model, example_inputs, batchnorm=batchnorm, blocks=blocks)
+    return profile_of(parity, blocks, batchnorm, tolerance, baseline)
 
 
 @under(grad_mode(False))
 def profile_of(
-    parity: Report, blocks: Mapping[str, Block], tolerance: Any, baseline: Any
+    parity: Report, blocks: Mapping[str, Block], batchnorm: str, tolerance: Any, baseline: Any
 ) -> Parity:
     if not (tolerance is None or (isinstance(tolerance, int | float) and tolerance >= 0)):
         raise ExtractionError(f"tolerance must be a number, 0 or more, not {tolerance!r}.")
     device = next((x.weight.device for x in blocks.values()), torch.device("cpu"))
     summary, inputs = environment(device), {name: _input_for(x) for name, x in blocks.items()}
     summary["dtypes"] = sorted({str(x.dtype).removeprefix("torch.") for x in inputs.values()})
+    summary["batchnorm"] = batchnorm
     earlier, summary["baseline"] = _comparable(baseline, summary, inputs)
     rows = {
         name: row | block_row(blocks[name], inputs[name], 3)
