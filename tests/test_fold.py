@@ -351,3 +351,11 @@ def test_code_with_a_flag_is_folded_if_it_keeps_the_pair_together(forward):
     assert folded.fold_report["bn"]["folded"] == forward.__name__.startswith("together")
     for flag in (False, True):
         close(folded(x, flag), model(x, flag), 1e-5)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_layer_with_a_computed_weight_trains_as_it_did(trains):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)).requires_grad_(trains)
+    folded = se.fold_batchnorm(nn.Sequential(layer, nn.BatchNorm2d(4)).eval(), images())
+    assert [x.requires_grad for x in folded.parameters()] == [trains, trains]
+    assert folded(images()).requires_grad == trains

@@ -92,7 +92,7 @@ class Folder:
         if holds_plainly(owner, match):
             give(owner, tensors)
         else:
-            self.swaps[owner] = as_block(match, self.tape.calls[match.node.call], tensors)
+            self.swaps[owner] = as_block(owner, match, self.tape.calls[match.node.call], tensors)
         self.swaps[norm], self.norms[norm] = rest, match.name
         return tensors
 

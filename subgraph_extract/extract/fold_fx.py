@@ -105,7 +105,7 @@ class Folder:
         if holds_plainly(module, match):
             module = give(copy.deepcopy(module), tensors)
         else:
-            module = as_block(match, self._call(match.node), tensors)
+            module = as_block(module, match, self._call(match.node), tensors)
         self.readers[path].remove(node)
         node.target = self._store(path, module, replace=not self.readers[path])
 

@@ -65,8 +65,11 @@ def give(module: nn.Module, tensors: FoldedTensors) -> nn.Module:
     return module
 
 
-def as_block(match: Match, call: Call, tensors: FoldedTensors) -> Block:
-    """A block to stand in for a module that computes its weight."""
+def as_block(module: nn.Module, match: Match, call: Call, tensors: FoldedTensors) -> Block:
+    """A block to stand in for a module that computes its weight.
+
+    It trains if that did, unless it would leave a grid.
+    """
     pads = [pad for pad in match.pads if pad in call]
     alone = Match(match.tape, match.name, match.node, pads, [])
     if match.tape.boundary(call) != ([alone.input], [match.node]) or not call.name:
@@ -75,7 +78,8 @@ def as_block(match: Match, call: Call, tensors: FoldedTensors) -> Block:
     if isinstance(block.pad, Region) and not cut_of(block.pad).takes_any_size():
         raise Unfoldable("the layer's weight is computed, and its padding is fixed to one size")
     give(block, tensors)
-    return block
+    trains = any(x.requires_grad for x in module.parameters())
+    return block.requires_grad_(trains and block.layer.grid is None)
 
 
 def remainder(match: Match, call: Call) -> nn.Module:
