@@ -362,3 +362,10 @@ def test_ranges_survive_adam_at_its_usual_rate():
         nn.functional.cross_entropy(quantized(x), torch.arange(32) % 5).backward()
         optimizer.step()
     assert 0 < (scales() / before).log().abs().max() < 0.2
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_that_cannot_fire_is_named(register):
+    layer = quantized(Small(), pictures()).get_submodule("conv")
+    with pytest.warns(UserWarning, match="never fire"):
+        getattr(layer, register)(print).remove()

@@ -136,4 +136,6 @@ def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
 
 def floor_for(graph: ir.Graph, x: Any) -> ir.Value:
     """A copy is a `Max` with minus infinity, because OpenVINO sees through any plainer one."""
-    return add_initializer(graph, f"{x.name}.floor", np.array(-np.inf), x.dtype or ir.DataType.FLOAT)
+    return add_initializer(
+        graph, f"{x.name}.floor", np.array(-np.inf), x.dtype or ir.DataType.FLOAT
+    )

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ..errors import ExtractionError
 from ..support.inputs import Arguments, Signature, portable_specs
@@ -21,6 +23,25 @@ from .tape_module import OnValue, TapeModule
 
 Sizes = list[tuple[int | None, dict[int, int]]]
 """For each input: the rank that it must have, if any, and its fixed sizes by axis."""
+_NEVER_CALLED = (
+    "This hook will never fire: the model is a recording, whose inner modules only hold tensors. "
+    "Read activations with capture, or train against them with blockwise."
+)
+
+
+class Holder(nn.Module):
+    """It has the path and the tensors of one of the source's modules, and is never called.
+
+    A hook is not refused, as exporters and profilers put one on every module.
+    """
+
+    def register_forward_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        warnings.warn(_NEVER_CALLED, stacklevel=2)
+        return super().register_forward_hook(*args, **kwargs)
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> RemovableHandle:
+        warnings.warn(_NEVER_CALLED, stacklevel=2)
+        return super().register_forward_pre_hook(*args, **kwargs)
 
 
 class GraphModel(TapeModule):
@@ -137,7 +158,7 @@ class GraphModel(TapeModule):
         self._take([cut])
 
     def _hold(self, node: Node, tensor: Tensor) -> None:
-        owner, name = owner_of(self, node.name)
+        owner, name = owner_of(self, node.name, Holder)
         if not isinstance(owner, nn.Module) or hasattr(owner, name):
             raise ExtractionError(f"A tensor cannot be held as {node.name!r}: that name is taken.")
         if node.parameter:

@@ -133,15 +133,15 @@ def copy_of(model: M) -> M:
     return result
 
 
-def owner_of(root: nn.Module, path: str) -> tuple[Any, str]:
-    """What holds the attribute at `path`, and its name there. Missing modules are added."""
+def owner_of(root: nn.Module, path: str, kind: type[nn.Module] = nn.Module) -> tuple[Any, str]:
+    """What holds the attribute at `path`, and its name there. Missing modules are of `kind`."""
     *parents, name = path.split(".")
     owner = root
     for part in parents:
         if not isinstance(owner, nn.Module):
             break
         if not hasattr(owner, part):
-            owner.add_module(part, nn.Module())
+            owner.add_module(part, kind())
         owner = getattr(owner, part)
     return owner, name
 
