@@ -88,6 +88,13 @@ def summed(reduce):
     return model, torch.randn(64, 32, 16) + torch.randn(64, 1, 1)
 
 
+def pooled_over_time(pool, samples=64):
+    norm = nn.BatchNorm1d(32).eval()
+    norm.weight.data.uniform_(0.5, 1.5)
+    layers = Rounder(0.03), nn.Conv1d(8, 32, 3), nn.ReLU(), norm, Net(lambda m, x: pool(x))
+    return rounded(nn.Sequential(*layers), 7), torch.randn(samples, 8, 20)
+
+
 def scaled_mean(x):
     return x.mean(1) * torch.linspace(1, 4, 48)
 
@@ -123,6 +130,9 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: reduced(scaled_mean),
         lambda: reduced(lambda x: x.amax(1, keepdim=True)),
         lambda: summed(lambda x: x.mean(1)),
+        lambda: pooled_over_time(lambda x: x.mean(2)),
+        lambda: pooled_over_time(lambda x: x.std(2)),
+        lambda: pooled_over_time(lambda x: x.amax(2)),
         lambda: summed(lambda x: x.sum(2) / 16),
         lambda: summed(lambda x: F.adaptive_avg_pool1d(x, 1)),
         averaged_without_rounding,
@@ -157,6 +167,7 @@ def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
         (lambda: reduced(scaled_mean), [], "after a reduction"),
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
         (lambda: summed(lambda x: x.mean(1)), [], "three axes"),
+        (lambda: pooled_over_time(lambda x: x.mean(2), 1), [], "on a larger batch"),
         (averaged, [], "padded average"),
         (averaged_without_rounding, [], "no quantizer between"),
     ],
@@ -215,3 +226,10 @@ def test_a_lower_precision_that_hurts_fails(in_layer, in_bfloat16, path):
     report = se.verify_onnx(model, x, path)
     assert not report and "PRECISION_HINT" in report.summary["cause"], report
     assert report["layer"]["ok"] != in_layer
+
+
+@pytest.mark.parametrize("mix", [lambda x: x.cumsum(0), lambda x: x.sum(0), lambda x: x.softmax(0)])
+def test_a_model_that_mixes_its_samples_is_still_proved(mix, path):
+    model, x = pooled_over_time(mix, 3)
+    se.export_onnx(model, x, path)
+    assert se.verify_onnx(model, x, path, runtime="openvino")

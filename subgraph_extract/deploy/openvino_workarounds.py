@@ -1,6 +1,6 @@
 """Copies that keep OpenVINO's optimizer from patterns that it gets wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from .onnx_graph import (
 )
 
 _POOLS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceMax"}
+_REDUCTIONS = {"GlobalAveragePool", "ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin"}
 _KEEP_TYPE = KEEP_GRID | _POOLS | {"Gather", "Expand"}
 """OpenVINO hands integers through these."""
 _FOLDED = {"Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"}
@@ -115,14 +116,17 @@ def hide_reductions(graph: ir.Graph) -> bool:
     return bool(found)
 
 
-def hide_sums_of_sequences(graph: ir.Graph) -> bool:
-    """Of integers with three axes, OpenVINO's kernel may sum only the first sample."""
+def hide_reduced_sequences(graph: ir.Graph) -> bool:
+    """OpenVINO moves the scale of integers, or of a layer of them, past a reduction and fuses it.
+
+    With three axes, that kernel is only right for the first sample.
+    """
 
     def is_at_risk(x: Any) -> bool:
-        return (x.shape is None or len(x.shape) == 3) and _holds_integers(x)
+        return (x.shape is None or len(x.shape) == 3) and _holds_integers(x, LAYER_OPS)
 
-    sums = (x for x in graph if x.op_type in ("ReduceMean", "ReduceSum", "GlobalAveragePool"))
-    return copy_inputs(graph, (x for x in sums if is_at_risk(x.inputs[0])))
+    reductions = (x for x in graph if x.op_type in _REDUCTIONS)
+    return copy_inputs(graph, (x for x in reductions if is_at_risk(x.inputs[0])))
 
 
 def hide_products(graph: ir.Graph) -> bool:
@@ -193,10 +197,12 @@ def _averages_of_integers(graph: ir.Graph) -> list[ir.Node]:
     return [x for x in graph if x.op_type == "AveragePool" and _holds_integers(x.inputs[0])]
 
 
-def _holds_integers(value: Any) -> bool:
-    """Also behind a gain, which OpenVINO moves past the next layer."""
+def _holds_integers(value: Any, across: Collection[str] = ()) -> bool:
+    """Also behind a gain, which OpenVINO moves past the next layer, or behind one of `across`."""
+    if op_of(value) in across:
+        return _holds_integers(value.producer().inputs[0])
     if op_of(value) in _KEEP_TYPE | _FOLDED | {"Cast", "Clip"}:
-        return any(map(_holds_integers, _operands(value.producer())))
+        return any(_holds_integers(x, across) for x in _operands(value.producer()))
     return op_of(value) == "DequantizeLinear"
 
 

@@ -27,7 +27,7 @@ _WELL_FILLED = 8
 class Source:
     @measuring
     def __init__(self, model: Model, example_inputs: Inputs) -> None:
-        module, self.example = source_of(model), example_inputs
+        module, self.model, self.example = source_of(model), model, example_inputs
         if isinstance(module, Region):  # Read as a model, it would not show its quantizers.
             self.inputs = list(bound_inputs(module, *as_arguments(example_inputs)))
             self.program, _ = program_of_region(module, len(self.inputs))

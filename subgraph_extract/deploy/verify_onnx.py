@@ -18,6 +18,7 @@ from . import runtimes
 from .against_float import speed_against
 from .onnx_graph import op_of
 from .processors import check_processor, why_not_here
+from .proof_batches import doubtful_batch
 from .proof_file import File
 from .proof_running import Running
 from .proof_source import Source
@@ -64,11 +65,12 @@ def prove(
         cause = f"not proved: {reason}"
     if objections := target.objections(file.model):
         cause = cause or f"{runtime} would not load it: {objections[0]}"
-    outputs, integers, running = written.outputs, None, None
+    outputs, integers, running, larger = written.outputs, None, None, None
     if not obstacle and not cause:
         session = target.session(file.path, inspected=True)
         outputs = session.run(source.inputs)
         integers = session.integer_layers(file.layers)
+        larger = doubtful_batch(source, file, session, outputs)
         del session
         if not written.faults and all(finding.ok for finding in written.findings):
             running = Running(written, target, outputs)
@@ -77,6 +79,8 @@ def prove(
         lead = "not proved: " * failed["note"].startswith("not proved")
         cause = cause or f"{lead}{failed['name']}: {failed['note'].removeprefix(lead)}"
     cause = cause or (running.cause if running else "")
+    if not cause and larger and not (proof := prove(larger, file, target, processor, None)):
+        rows, cause = proof.rows, f"on a larger batch, {proof.summary['cause']}"
     limit = running.allowance.least if running else 0.0
     summary: dict[str, Any] = {
         "runtime": f"{runtime}, by its rules alone: {obstacle}" if obstacle else runtime,

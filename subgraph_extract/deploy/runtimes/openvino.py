@@ -130,8 +130,8 @@ RUNTIME = Runtime(
             workarounds.hide_reductions,
         ),
         KnownBug(
-            "a mean or a sum of integers with three axes, which OpenVINO gets wrong in a batch",
-            workarounds.hide_sums_of_sequences,
+            "a reduction of integers with three axes, which OpenVINO gets wrong in a batch",
+            workarounds.hide_reduced_sequences,
         ),
         KnownBug(
             "16-bit quantizers, whose clipping OpenVINO drops", workarounds.clip_wide_quantizers
