@@ -1,5 +1,6 @@
 """What the runtimes do to a right file by default: our files avoid it, and the proof names it."""
 
+import nncf
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,6 +96,15 @@ def pooled_over_time(pool, samples=64):
     return rounded(nn.Sequential(*layers), 7), torch.randn(samples, 8, 20)
 
 
+def squeezed_and_excited():
+    def forward(m, x):
+        return x * m.gate(m.means(x.mean(2, keepdim=True) * m.gains)).sigmoid()
+
+    model = Net(forward, means=Rounder(0.01), gate=nn.Conv1d(32, 32, 1))
+    model.register_buffer("gains", torch.linspace(1, 2, 32)[:, None])
+    return rounded(model, 7), torch.randn(64, 32, 20)
+
+
 def scaled_mean(x):
     return x.mean(1) * torch.linspace(1, 4, 48)
 
@@ -132,6 +142,8 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: summed(lambda x: x.mean(1)),
         lambda: pooled_over_time(lambda x: x.mean(2)),
         lambda: pooled_over_time(lambda x: x.std(2)),
+        lambda: summed(lambda x: x.sin().mean(2, True).relu() * torch.linspace(1, 2, 32)[:, None]),
+        squeezed_and_excited,
         lambda: pooled_over_time(lambda x: x.amax(2)),
         lambda: summed(lambda x: x.sum(2) / 16),
         lambda: summed(lambda x: F.adaptive_avg_pool1d(x, 1)),
@@ -166,7 +178,7 @@ def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
         (read_twice, [], "without a bias"),
         (lambda: reduced(scaled_mean), [], "after a reduction"),
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
-        (lambda: summed(lambda x: x.mean(1)), [], "three axes"),
+        (lambda: pooled_over_time(lambda x: x.mean(2)), [], "three axes"),
         (lambda: pooled_over_time(lambda x: x.mean(2), 1), [], "on a larger batch"),
         (averaged, [], "padded average"),
         (averaged_without_rounding, [], "no quantizer between"),
@@ -233,3 +245,20 @@ def test_a_model_that_mixes_its_samples_is_still_proved(mix, path):
     model, x = pooled_over_time(mix, 3)
     se.export_onnx(model, x, path)
     assert se.verify_onnx(model, x, path, runtime="openvino")
+
+
+def test_nncfs_squeeze_and_excitation_of_a_sequence_holds_in_a_large_batch(path):
+    def forward(m, x):
+        y = m.norm(m.conv(x).relu())
+        return m.last(y * m.gate(y.mean(2, keepdim=True)).sigmoid())
+
+    layers = {
+        "conv": nn.Conv1d(8, 32, 3),
+        "gate": nn.Conv1d(32, 32, 1),
+        "last": nn.Conv1d(32, 8, 1),
+    }
+    norm, x = nn.BatchNorm1d(32), torch.randn(100, 8, 40) + torch.randn(100, 1, 1)
+    norm.bias.data.normal_()
+    model = nncf.quantize(Net(forward, norm=norm, **layers).eval(), nncf.Dataset([x]))
+    se.export_onnx(model, x[:2], path, runtime="openvino")
+    assert sqnr(lambda x: in_openvino(path, x), model, [x]) > 35

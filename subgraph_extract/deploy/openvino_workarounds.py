@@ -99,17 +99,20 @@ def hide_reductions(graph: ir.Graph) -> bool:
     """OpenVINO fuses what follows a reduction into it, and may get that wrong.
 
     Once an axis is dropped, it applies gains along another. After a maximum, it drops a zero point.
+    With three axes, a gain or a quantizer is only right for the first sample.
     """
 
     def is_at_risk(node: ir.Node) -> bool:
         readers = [x for x in node.successors() if x.op_type not in LAYER_OPS]
         if node.op_type in ("ReduceMax", "ReduceMin"):
             return bool(readers)
+        if _may_have_three_axes(node.inputs[0]) and _is_scaled_next(node):
+            return True
         scales = (x.inputs[1] if x.op_type == "QuantizeLinear" else None for x in readers)
         is_plain = all(is_constant(scale) and array_of(scale).size == 1 for scale in scales)
         return not is_plain and node.attributes.get_int("keepdims", 1) == 0
 
-    reductions = (x for x in graph if x.op_type.startswith("Reduce"))
+    reductions = (x for x in graph if x.op_type.startswith(("Reduce", "GlobalAverage")))
     found = [x for x in reductions if x.outputs[0].dtype in _FLOATS and is_at_risk(x)]
     for node in found:
         insert_on_output(graph, node, "Max", floor_for(graph, node.outputs[0]))
@@ -122,11 +125,8 @@ def hide_reduced_sequences(graph: ir.Graph) -> bool:
     With three axes, that kernel is only right for the first sample.
     """
 
-    def is_at_risk(x: Any) -> bool:
-        return (x.shape is None or len(x.shape) == 3) and _holds_integers(x, LAYER_OPS)
-
-    reductions = (x for x in graph if x.op_type in _REDUCTIONS)
-    return copy_inputs(graph, (x for x in reductions if is_at_risk(x.inputs[0])))
+    found = (x for x in graph if x.op_type in _REDUCTIONS and _may_have_three_axes(x.inputs[0]))
+    return copy_inputs(graph, (x for x in found if _holds_integers(x.inputs[0], LAYER_OPS)))
 
 
 def hide_products(graph: ir.Graph) -> bool:
@@ -191,6 +191,22 @@ def _readers(node: ir.Node) -> Iterator[ir.Node]:
         varying = [x for x in filter(None, reader.inputs) if not is_constant(x)]
         if reader.op_type in _FOLDED and len(varying) == 1:
             yield from _readers(reader)
+
+
+def _may_have_three_axes(value: Any) -> bool:
+    return value.shape is None or len(value.shape) == 3
+
+
+def _is_scaled_next(node: ir.Node) -> bool:
+    """By a quantizer or by each channel's own constant, before any other activation joins it."""
+    for reader in node.successors():
+        constants = [array_of(x) for x in reader.inputs if is_constant(x)]
+        if reader.op_type in LAYER_OPS or sum(map(bool, reader.inputs)) > len(constants) + 1:
+            continue
+        is_gain = reader.op_type in _FOLDED | {"PRelu"} and any(x.size > 1 for x in constants)
+        if is_gain or reader.op_type == "QuantizeLinear" or _is_scaled_next(reader):
+            return True
+    return False
 
 
 def _averages_of_integers(graph: ir.Graph) -> list[ir.Node]:
