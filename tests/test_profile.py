@@ -1,7 +1,6 @@
 """`profile` as a gate. The clock is ours, so that nothing depends on the machine."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -17,11 +16,13 @@ from .test_cli import SMALL
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """By layer, its seconds. "all" multiplies everything."""
+    """By layer or by the shape of a call's weight, its seconds. "all" multiplies everything."""
 
     def seconds(work, device, repeats=1):
-        layer = getattr(getattr(work, "func", None), "layer", None)
-        return times["all"] * times.get(layer and layer.name, 1.0)
+        called = getattr(work, "func", None)
+        layer = getattr(called, "layer", None)
+        shape = getattr(layer or called, "weight_shape", None)
+        return times["all"] * times.get(layer and layer.name, 1.0) * times.get(shape, 1.0)
 
     monkeypatch.setattr(timing, "seconds", seconds)
     return (times := {"all": 1e-3})
@@ -95,24 +96,24 @@ def test_a_model_with_a_nan_weight_does_not_pass():
     assert not report.ok and [row["ok"] for row in report] == [False, False]
 
 
-@pytest.mark.parametrize(
-    "layers, yardstick",
-    [
-        ([1.4] * 30, [1.0] + [1.4] * 29),  # The machine is busy but for one moment.
-        ([1.4] * 20 + [1.0] * 10, [1.0] * 30),  # For a while, the load spares the yardstick.
-    ],
-)
-def test_a_load_that_comes_and_goes_is_no_alarm(layers, yardstick, monkeypatch):
-    model, x = nn.Sequential(nn.Conv2d(3, 3, 1)), torch.randn(1, 3, 8, 8)
+@pytest.mark.parametrize("load_then, load_now", [(1, 1.6), (1.6, 1)])
+def test_a_load_on_one_layer_neither_raises_an_alarm_nor_hides_one(load_then, load_now, clock):
+    """The load is on the layer and on its bare call, which has a weight of the same shape."""
+    model, x = mlp(4, 6, 2), torch.randn(2, 4)
+    clock[6, 4] = load_then
     baseline = se.profile(model, x)
+    clock[6, 4] = load_now
+    assert se.profile(model, x, baseline=baseline).ok
+    clock["layers.0"] = 1.5
+    assert [row["ok"] for row in se.profile(model, x, baseline=baseline)] == [False, True]
 
-    def verdict(slowdown):
-        loads = {"0": (slowdown * x for x in layers), "a fixed product": iter(yardstick)}
 
-        def race(works, device, rounds):
-            return {k: timing.Timing(1e-3 * next(loads.get(k, iter([1]))), 0) for k in works}
+def test_a_bare_call_excuses_neither_a_larger_kernel_nor_any_slowdown(clock):
+    def profiled(size, baseline=None):
+        model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, size, padding="same"))
+        return se.profile(model, images(), baseline=baseline)
 
-        monkeypatch.setattr(import_module("subgraph_extract.speed.profile"), "race", race)
-        return se.profile(model, x, baseline=baseline).ok
-
-    assert verdict(1.0) and not verdict(1.5)
+    baseline, clock[4, 4, 3, 3] = profiled(1), 1.5
+    assert [row["ok"] for row in profiled(3, baseline)] == [True, False]
+    clock[4, 3, 1, 1] = 3
+    assert [row["ok"] for row in profiled(1, baseline)] == [False, True]

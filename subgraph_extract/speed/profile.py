@@ -2,11 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import importlib.metadata
-import operator
 import platform
-import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +20,8 @@ from ..support.files import PathLike
 from ..support.inputs import Inputs, Model, Spec
 from ..support.memory import on_out_of_memory
 from ..support.state import grad_mode, under
-from ..support.timing import Work, peak_bytes, race
-
-_PASSES, _MOST_PASSES, _NOISE = 5, 30, 1.25
-"""A layer's time is that of its best pass, as a busy moment only ever adds time. The passes go on
-while any layer seems slower than in the baseline, by more than runs differ.
-"""
-_YARDSTICK, _ALL = "a fixed product", "all the layers"
+from ..support.timing import peak_bytes, race
+from .slowdown import NOISE, Rows, slowdowns, timed
 
 
 @on_out_of_memory("the example's batch size")
@@ -62,27 +54,20 @@ def profile_of(
     summary["dtypes"] = sorted({str(x.dtype).removeprefix("torch.") for x in inputs.values()})
     summary["batchnorm"] = batchnorm
     earlier, summary["baseline"] = _comparable(baseline, summary, inputs)
-    rows = {
-        name: row | block_row(blocks[name], inputs[name], 3)
-        for name, row in zip(blocks, parity, strict=True)
-    }
-    works: dict[str, Work] = {k: functools.partial(x, inputs[k]) for k, x in blocks.items()}
-    passes = _timed_passes(works, device, earlier)
-    best = {name: min(x[name] for x in passes) for name in passes[0]}
-    slowdowns = _slowdowns(passes, earlier)
-    for name, row in rows.items():
+    times = timed(blocks, inputs, earlier)
+    (each, total), rows = slowdowns(times, earlier), []
+    for (name, block), checked in zip(blocks.items(), parity, strict=True):
+        rows.append(row := checked | block_row(block, inputs[name], 3) | times[name])
         limit = row["tolerance"] if tolerance is None else tolerance
-        row |= {"forward_ms": best[name], "tolerance": limit, "ok": row["error"] <= limit}
-        row["gflop_s"] = (flops := blocks[name].layer.flops) and flops / best[name] / 1e6
+        row |= {"tolerance": limit, "ok": row["error"] <= limit and each.get(name, 0) <= NOISE}
+        row["gflop_s"] = block.layer.flops and block.layer.flops / row["forward_ms"] / 1e6
         if baseline is not None:
-            row["slowdown"] = slowdowns.get(name)
-            row["ok"] &= slowdowns.get(name, 0) <= _NOISE
-    summary |= {"forward_ms": sum(best[x] for x in rows), "yardstick_ms": best[_YARDSTICK]}
-    is_ok = bool(rows) and all(x["ok"] for x in rows.values())
-    if _ALL in slowdowns:
-        summary["slowdown"] = slowdowns[_ALL]
-        is_ok &= slowdowns[_ALL] <= _NOISE
-    return Parity(rows.values(), parity.skipped, **summary, ok=is_ok)
+            row["slowdown"] = each.get(name)
+    summary["forward_ms"] = sum(row["forward_ms"] for row in rows)
+    if earlier:
+        summary["slowdown"] = total
+    is_ok = bool(rows) and all(row["ok"] for row in rows) and total <= NOISE
+    return Parity(rows, parity.skipped, **summary, ok=is_ok)
 
 
 def block_row(block: Block, x: Tensor, rounds: int = 7) -> Row:
@@ -135,16 +120,16 @@ def _input_for(block: Block) -> Tensor:
 
 def _comparable(
     baseline: Any, here: dict[str, Any], inputs: dict[str, Tensor]
-) -> tuple[dict[str, float], str | None]:
-    """The baseline's times, if they compare with this run's, and what is compared."""
+) -> tuple[Rows, str | None]:
+    """The baseline's rows, if they compare with this run's, and what is compared."""
     if baseline is None:
         return {}, None
     report = baseline if isinstance(baseline, Report) else Report.load(baseline)
-    if not all(isinstance(x.get("forward_ms"), int | float) and "input" in x for x in report):
+    if not all(_is_time(x.get("forward_ms")) and "input" in x for x in report):
         raise ExtractionError("The baseline has no times. Pass a report that profile gave.")
     shapes = {(name, tuple(x.shape)) for name, x in inputs.items()}
-    times = {x["name"]: x["forward_ms"] for x in report if (x["name"], tuple(x["input"])) in shapes}
-    if not times:
+    known = {x["name"] for x in report if (x["name"], tuple(x["input"])) in shapes}
+    if not known:
         raise ExtractionError(
             "The baseline has no layer with the name and the input shape of one here. "
             "Profile the same model on inputs of the same size, or make a new baseline."
@@ -153,38 +138,12 @@ def _comparable(
         said = "; ".join(f"{key} {report.summary.get(key, 'unknown')}" for key in other)
         return {}, f"only parity is compared, as it is from another setting: {said}"
     said = "parity and times are compared"
-    if new := [name for name in inputs if name not in times]:
+    if new := [name for name in inputs if name not in known]:
         said += f", but it has no time for {len(new)} of the layers, such as {new[0]!r}"
-    total = sum(x["forward_ms"] for x in report)
-    return times | {_YARDSTICK: report.summary["yardstick_ms"], _ALL: total}, said
+    if not all(_is_time(x.get("bare_ms")) and "call" in x for x in report):
+        raise ExtractionError("The baseline lacks the columns bare_ms and call. Make a new one.")
+    return {row["name"]: row for row in report}, said
 
 
-def _timed_passes(
-    works: dict[str, Work], device: torch.device, earlier: dict[str, float]
-) -> list[dict[str, float]]:
-    """Each has the milliseconds of every layer, and of the yardstick."""
-    square, passes = torch.ones(256, 256, device=device), []
-    works = works | {_YARDSTICK: lambda: square @ square}
-    for count in range(1, _MOST_PASSES + 1):
-        passes.append({k: race({k: x}, device, rounds=5)[k].median * 1e3 for k, x in works.items()})
-        if count >= _PASSES and max(_slowdowns(passes, earlier).values(), default=0) <= _NOISE:
-            break
-    return passes
-
-
-def _slowdowns(passes: list[dict[str, float]], earlier: dict[str, float]) -> dict[str, float]:
-    """Of each layer that the baseline has, and of all together, new ones too.
-
-    A busy machine explains a slow layer in two ways: the layer was fast in some pass, or in most
-    passes the yardstick was slow with it.
-    """
-    if not earlier:
-        return {}
-    loads = [max(x[_YARDSTICK] / earlier[_YARDSTICK], 1.0) for x in passes]
-    series = {name: [x[name] for x in passes] for name in passes[0] if name != _YARDSTICK}
-    times = {
-        name: min(*each, statistics.median(map(operator.truediv, each, loads)))
-        for name, each in series.items()
-    }
-    times[_ALL] = sum(times.values())
-    return {name: time / earlier[name] for name, time in times.items() if earlier.get(name)}
+def _is_time(value: Any) -> bool:
+    return isinstance(value, int | float) and value > 0

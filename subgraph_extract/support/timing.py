@@ -59,6 +59,14 @@ def race(
     return {name: Timing(middle, high - low) for name, (low, middle, high) in quartiles.items()}
 
 
+def beside(work: Work, yardstick: Work, device: torch.device) -> tuple[float, float]:
+    """The seconds of a call, and how many times as long the yardstick takes, call by call."""
+    yardstick()
+    calls = min(int(2 * _LEAST_SECONDS / max(seconds(work, device), 1e-6)) + 3, 40)
+    ratios = [seconds(yardstick, device) / seconds(work, device) for _ in range(calls)]
+    return seconds(work, device, calls), statistics.median(ratios)
+
+
 def seconds(work: Work, device: torch.device, repeats: int = 1) -> float:
     if device.type != "cuda":
         begin = time.perf_counter()
