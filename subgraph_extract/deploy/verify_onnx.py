@@ -70,9 +70,10 @@ def prove(
         session = target.session(file.path, inspected=True)
         outputs = session.run(source.inputs)
         integers = session.integer_layers(file.layers)
-        larger = doubtful_batch(source, file, session, outputs)
+        is_written_right = not written.faults and all(x.ok for x in written.findings)
+        larger = doubtful_batch(source, file, session, outputs) if is_written_right else None
         del session
-        if not written.faults and all(finding.ok for finding in written.findings):
+        if is_written_right:
             running = Running(written, target, outputs)
     rows = _rows(written, running, target, integers, is_mapped=bool(written.outputs))
     if failed := next((row for row in rows if not row["ok"]), None):
