@@ -10,6 +10,9 @@ import torch
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.extract.extraction import program_of
+from subgraph_extract.extract.placement import Edit, Entry
+from subgraph_extract.extract.placing import edited
 
 from .helpers import (
     Net,
@@ -177,3 +180,33 @@ def test_a_placed_model_shares_no_memory_with_its_source():
     with unchanged(model), torch.no_grad():
         for parameter in result.parameters():
             parameter.zero_()
+
+
+def test_a_range_that_trains_still_does_with_another_grid():
+    model, x = Small(), images(16)
+    source = se.quantize(model, [x], runtime="onnxruntime", progress=False)
+    name, found = next(iter(activations(source, x).items()))
+    wider = found.grid.replace(scale=2 * found.grid.scale)
+    result = se.place(source, x, {name: wider, "res.bn2": wider})
+    before, after = ({k for k, _ in m.named_parameters() if "range" in k} for m in (source, result))
+    assert before and before <= after
+
+
+def test_writes_keep_their_targets_when_earlier_nodes_go():
+    def forward(m, x):
+        y = m.conv(m.rounder(x))
+        y[:, 0].zero_()
+        return y + 1
+
+    model = Net(forward, rounder=Rounder(0.05), conv=nn.Conv2d(3, 3, 1))
+    program = program_of(model, images())
+    tape = edited(program, Edit([Entry(name, None) for name in program.quantizers])).tape
+    assert [tape.nodes[base].kind for base in tape.overwritten] == ["conv2d"]
+
+
+def test_a_placed_model_that_overwrites_its_input_leaves_the_callers():
+    model = Net(lambda m, x: m.conv(x.mul_(2)), conv=nn.Conv2d(3, 3, 1))
+    x = images(16)
+    result, given = placed(model, rounded(model, 7), [x.clone()]), x.clone()
+    assert sqnr(lambda x: result(given), lambda x: model(x.clone()), [x]) > 25
+    assert torch.equal(given, x)

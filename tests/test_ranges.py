@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.extract.placement import History
 from subgraph_extract.ir.fusion import QuantizerSpec
 from subgraph_extract.optimize.histogram import Histogram
 from subgraph_extract.optimize.ranges import UNLIMITED
@@ -234,3 +235,29 @@ def test_values_whose_errors_add_up_are_clipped_less():
 
     x = torch.randn(32, 4096).abs()
     assert scale(torch.ones_like(x)) > 1.1 * scale(torch.randn_like(x).sign())
+
+
+def test_a_held_out_defect_that_was_fitted_is_in_the_history():
+    model, counts = detector(), set()
+    for place in range(0, 64, 8):
+        x = 0.3 * torch.randn(64, 3, 16, 16)
+        x[place, :, 4:8, 4:8] += 4
+        result = placed(model, rounded(model, 7), list(x.split(8)))
+        is_fitted = "fitted too" in result.retarget_report.summary["measured_on"]
+        counts.add((is_fitted, len(History.of(result).fitted_on)))
+    assert counts == {(False, 48), (True, 56)}
+
+
+def test_clipping_that_a_greater_harm_hid_is_undone_too():
+    def flat_around_both(y, gain):
+        return gain * (y - 10).clamp(0, 1) + y.clamp(-1, 1)
+
+    parts = {name: nn.Conv2d(1, 1, 1, bias=False) for name in "ab"}
+    model = Net(
+        lambda m, x: flat_around_both(m.a(x[:, :1]), 100) + flat_around_both(m.b(x[:, 1:]), 20),
+        **parts,
+    )
+    model.a.weight.data.fill_(1), model.b.weight.data.fill_(1)
+    x = torch.randn(128, 2, 8, 8)
+    x[::4, :, :2] += 30
+    assert sqnr(placed(model, rounded(model, 7), list(x[:64].split(16))), model, [x[64:]]) > 30

@@ -18,12 +18,24 @@ from subgraph_extract import frontends
 from subgraph_extract.analysis.samples import Side
 from subgraph_extract.analysis.workspace import Workspace
 from subgraph_extract.deploy import runtimes
-from subgraph_extract.extract.placement import History, Rescaling
+from subgraph_extract.extract.placement import Edit, Entry, History, Rescaling
 from subgraph_extract.optimize.calibrate import calibrated as calibrated_placement
 from subgraph_extract.optimize.journal import Journal
 from subgraph_extract.optimize.retarget import retargeted
 
-from .helpers import Net, Small, by_extremes, calibrated, images, randomised, rounded, sqnr
+from .helpers import (
+    Net,
+    Small,
+    by_extremes,
+    calibrated,
+    close,
+    images,
+    nncf_quantized,
+    output,
+    randomised,
+    rounded,
+    sqnr,
+)
 from .test_cli import SMALL
 from .test_placement import placed
 
@@ -248,3 +260,48 @@ def test_a_new_calibration_step_is_one_file(tmp_path):
     )
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     subprocess.run([sys.executable, "-c", code], check=True, cwd=tmp_path, env=environment)
+
+
+def test_a_batch_is_not_cut_into_parts_that_need_another_tape():
+    """One file has to serve all the parts."""
+    model = Net(lambda m, x: m.a(x) * (2 if x.size(0) < 16 else 1), a=nn.Conv2d(3, 3, 1))
+    workspace = Workspace(model, rounded(model), without_branches=True)
+    with workspace.loaded([images(16), images(16)], None, None, [Side.JUDGE]):
+        assert len(workspace.routes) == 1 and workspace.samples.count(Side.JUDGE) == 16
+
+
+def test_a_verdict_lends_none_of_its_samples_to_a_step():
+    model, sides = Small(), []
+    for for_a_verdict in (False, True):
+        workspace = Workspace(model, rounded(model))
+        with workspace.loaded([images(32)], None, None, [Side.JUDGE], for_a_verdict):
+            sides.append(workspace.samples.nearest(Side.CHOOSE))
+    assert sides == [Side.JUDGE, Side.FIT]
+
+
+def test_the_history_keeps_the_processor(tmp_path):
+    model, data = Small(), [images(16)]
+    made = se.quantize(model, data, runtime="onnxruntime", processor="vnni", progress=False)
+    se.save(made, tmp_path / "m.safetensors")
+    assert History.of(se.load(model, tmp_path / "m.safetensors")).processor == "vnni"
+
+
+def test_a_layer_that_reads_moved_scales_compares_with_its_float_twin(rescaled):
+    model, result, data = rescaled
+    assert se.sensitivity(model, result, data)["3.weight"]["output_sqnr"] > sqnr(
+        result, model, data
+    )
+    made, read = (History.of(result).rescalings[name] for name in "03")
+    assert torch.allclose(made.outputs * read.inputs, torch.ones(16))
+
+
+def test_new_scales_win_over_an_earlier_edit_of_the_same_weight():
+    model, data = Small(), [images(8) for _ in range(4)]
+    workspace = Workspace(model, nncf_quantized(model, data, 4))
+    with torch.no_grad(), workspace.loaded(data, None, None, [Side.JUDGE]):
+        grid = workspace.program(workspace.start).quantizers["res.conv1.weight"].quantizer.grid
+        wide = Entry("res.conv1.weight", grid.replace(scale=2 * grid.scale))
+        given = workspace.start.then(Edit([wide])), ["scales", "rounding"], None
+        best, _ = calibrated_placement(workspace, *given, Journal(None, workspace), False)
+        result, batch = workspace.model(best, keeps_kind=True), workspace.samples.batches[0]
+        close(output(result, batch.load()), workspace.replaying(best)(batch)[0])
