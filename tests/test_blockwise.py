@@ -78,6 +78,27 @@ def test_each_stage_gets_what_the_edited_ones_give(toolkit, budget):
         iter(stages)
 
 
+def test_a_named_stage_may_pass_a_tensor_on_or_leave_it_unused():
+    """As T5's blocks pass on their position bias."""
+
+    class Unit(nn.Linear):
+        def forward(self, x, bias, unused):
+            return super().forward(x + bias), bias
+
+    def forward(m, x):
+        bias, unused = x.tanh(), x.sin()
+        for unit in m.units:
+            x, bias = unit(x, bias, unused)
+        return x
+
+    model, x = Net(forward, units=nn.ModuleList(Unit(4, 4) for _ in range(3))), torch.randn(8, 4)
+    for stage in se.blockwise(model, rounded(model, 8), [x], names=["units.*"], progress=False):
+        inputs, (y, bias) = stage.batches[0]
+        assert torch.equal(bias, x.tanh())
+        close(stage.region(*inputs)[0], y, 0.05)
+    assert torch.equal(y, output(model, x))
+
+
 def test_a_transformer_with_padding():
     def batch(length):
         mask = torch.arange(length) < torch.randint(2, length + 1, (4, 1))

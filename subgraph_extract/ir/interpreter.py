@@ -1,5 +1,6 @@
 """Runs nodes: whole regions, a model a stretch at a time, and single constants."""
 
+import bisect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,15 @@ class Interpreter:
                 values.pop(index, None)
             cursor.position = position + 1
         return result
+
+    def keep_until(self, stops: Mapping[int, int]) -> None:
+        """By a value's index, a `stop` at which it must still be there."""
+        users = list(self._freed)
+        for user, freed in self._freed.items():
+            for index in [x for x in freed if stops.get(x, 0) > user]:
+                freed.remove(index)
+                if (later := bisect.bisect_left(users, stops[index])) < len(users):
+                    self._freed[users[later]].append(index)
 
     def is_next(self, node: Node, cursor: Cursor) -> bool:
         return cursor.position < len(self.nodes) and self.nodes[cursor.position] is node

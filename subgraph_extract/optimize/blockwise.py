@@ -24,6 +24,7 @@ from ..ir.cut import Cut
 from ..ir.interpreter import Cursor, evaluate
 from ..ir.layers import consumers
 from ..ir.node import Node
+from ..ir.program import Program
 from ..support import ranks
 from ..support.data import Transform, batches
 from ..support.inputs import Data, Inputs, Model, form_of
@@ -98,7 +99,11 @@ class Blockwise:
         masks: list[Tensor | None],
         shown: bool,
     ) -> None:
-        self._models, self._spans, self._store, self._masks = models, spans, store, masks
+        self._spans, self._store, self._masks = spans, store, masks
+        targets = {node: span.target_stop for span in spans for node in span.targets}
+        inputs = {node: span.start for span in spans for node in span.cut.inputs}
+        self._reference = _serving(models.reference.program, targets)
+        self._quantized = _serving(models.quantized.program, inputs)
         self._nodes = {node.name: node for node in models.quantized.tape.nodes}
         self._result = copy_of(source_of(models.quantized.program))
         self._editor = ModelEditor(self._result, [])
@@ -134,7 +139,7 @@ class Blockwise:
         """A tensor that an earlier stage uses too has its value from there, and does not train."""
 
         def current(node: Node) -> Node:
-            users = consumers(self._models.quantized.tape, node) if node.parameter else ()
+            users = consumers(self._quantized.tape, node) if node.parameter else ()
             if node not in self._edits and all(x.index >= span.start for x in users):
                 return node
             return dataclasses.replace(
@@ -147,8 +152,7 @@ class Blockwise:
     @measuring
     def _advance(self, span: Span) -> None:
         """The float model to the stage's end, and the quantized one to its start."""
-        stops = max(x.index for x in span.targets) + 1, span.start
-        replays = self._models.reference, self._models.quantized
+        replays, stops = (self._reference, self._quantized), (span.target_stop, span.start)
         for number in range(len(self._masks)):
             for side, (replay, stop) in enumerate(zip(replays, stops, strict=True)):
                 replay.run_to(cursor := Cursor(**self._store.peek((number, side))), stop)
@@ -163,7 +167,7 @@ class Blockwise:
         self._editor.tensors(edits)
         self._editor.finish()
         self._editor.undo.clear()
-        _refresh(self._models.quantized, edits, self._edits)
+        _refresh(self._quantized, edits, self._edits)
 
 
 class _Batches(Sequence[Any]):
@@ -185,6 +189,13 @@ class _Batches(Sequence[Any]):
         inputs = tuple(torch.as_tensor(ours[x.index]).clone() for x in self._span.cut.inputs)
         targets = tuple(theirs[x.index].to(inputs[0].device, copy=True) for x in self._span.targets)
         return inputs, targets if targets[1:] else targets[0]
+
+
+def _serving(program: Program, stops: dict[Node, int]) -> Replay:
+    """It has each of these nodes at its stop, also one that a stage only passes on."""
+    replay = Replay(program, stops)
+    replay.interpreter.keep_until({node.index: stop for node, stop in stops.items()})
+    return replay
 
 
 def _refresh(replay: Replay, changed: dict[Node, Tensor], edits: dict[Node, Tensor]) -> None:

@@ -23,6 +23,11 @@ class Span(NamedTuple):
     targets: list[Node]
     """What the float model has after it."""
 
+    @property
+    def target_stop(self) -> int:
+        """On the float model's tape."""
+        return max(node.index for node in self.targets) + 1
+
 
 def named_spans(models: ModelPair, names: Collection[str]) -> list[Span]:
     """In the order in which they run."""
