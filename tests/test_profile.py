@@ -49,6 +49,21 @@ def test_a_slower_layer_fails_and_a_busy_machine_does_not(clock, tmp_path):
     )
 
 
+def test_a_layer_that_got_faster_raises_no_alarm(clock):
+    """In the baseline, both the layer and its bare call waited for memory."""
+    model, x = mlp(4, 6, 2), torch.randn(2, 4)
+    clock[6, 4], clock["layers.0"] = 20, 0.5
+    baseline = se.profile(model, x)
+    clock[6, 4], clock["layers.0"] = 1, 1
+    assert se.profile(model, x, baseline=baseline).ok
+
+
+def test_a_layer_that_has_gone_is_named(clock):
+    baseline = se.profile(mlp(4, 6, 2), x := torch.randn(2, 4))
+    said = se.profile(mlp(4, 6), x, baseline=baseline).summary["baseline"]
+    assert "lacks 1 of its layers, such as 'layers.2'" in said
+
+
 def test_parity_is_part_of_it():
     assert not se.profile(Small(), images(), batchnorm="folded", tolerance=0).ok
 

@@ -140,6 +140,8 @@ def _comparable(
     said = "parity and times are compared"
     if new := [name for name in inputs if name not in known]:
         said += f", but it has no time for {len(new)} of the layers, such as {new[0]!r}"
+    if gone := [row["name"] for row in report if row["name"] not in inputs]:
+        said += f". This model lacks {len(gone)} of its layers, such as {gone[0]!r}"
     if not all(_is_time(x.get("bare_ms")) and "call" in x for x in report):
         raise ExtractionError("The baseline lacks the columns bare_ms and call. Make a new one.")
     return {row["name"]: row for row in report}, said

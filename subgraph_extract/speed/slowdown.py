@@ -23,12 +23,17 @@ NOISE = 1.25
 """By how much runs may differ."""
 _PASSES, _MOST_PASSES = 10, 30
 _MOST_LOAD = 2
-"""A bare call that slowed down by more than this is not just on a busy machine."""
+"""A bare call that slowed down or sped up by more than this is not just on a busy machine."""
+_HEAP_BYTES = 31 * 2**20
+"""Once it has freed so large a block, glibc keeps smaller ones. Until then, each call of a layer
+may wait for new pages, and take ten times as long.
+"""
 
 
 def timed(blocks: Mapping[str, Block], inputs: Mapping[str, Tensor], earlier: Rows) -> Rows:
     """The passes go on while a layer seems slower than it was `earlier`."""
     full, passes = functools.cache(torch.full), {name: list[Pass]() for name in blocks}
+    torch.empty(_HEAP_BYTES, dtype=torch.uint8)
     for count in range(1, _MOST_PASSES + 1):
         for name, block in blocks.items():
             x, shapes = inputs[name], (block.op.weight_shape, (block.op.channels,))
@@ -51,7 +56,8 @@ def slowdowns(rows: Rows, earlier: Rows) -> tuple[dict[str, float], float]:
     if not old:
         return {}, 0.0
     same = (k for k in old if rows[k]["call"] == old[k]["call"])
-    loads = {k: min(rows[k]["bare_ms"] / old[k]["bare_ms"], _MOST_LOAD) for k in same}
+    ratios = {k: rows[k]["bare_ms"] / old[k]["bare_ms"] for k in same}
+    loads = {k: min(max(x, 1 / _MOST_LOAD), _MOST_LOAD) for k, x in ratios.items()}
     usual = statistics.median(loads.values() or [1.0])
     times = {k: row["forward_ms"] / loads.get(k, usual) for k, row in rows.items()}
     total = sum(times.values()) / sum(row["forward_ms"] for row in earlier.values())
