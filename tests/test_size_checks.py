@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.deploy.runtimes.openvino import _core
 
 from .helpers import RUNTIMES, Net, close, images, llama, output, served
 
@@ -21,6 +22,16 @@ TESTS = {
 }
 
 
+def check_fails(file, x, runtime, words):
+    """Also when it is tried again."""
+    for _ in range(2):
+        if runtime == "openvino":
+            assert len(y := file(x)) == len(x) and y.isnan().all()
+        else:
+            with pytest.raises(Exception, match=words):
+                file(x)
+
+
 def doubled_if(test, layer=None):
     return Net(lambda m, x: m.a(x) * (2 if test(x) else 1), a=layer or nn.Conv2d(3, 4, 1))
 
@@ -31,16 +42,33 @@ def test_a_file_fails_on_a_size_of_the_other_branch(name, runtime, path):
     se.export_onnx(model := doubled_if(TESTS[name]), images(), path, **WIDTH)
     file = served(path, runtime)
     close(file(same := torch.randn(3, 3, 8, 12)), output(model, same))
-    with pytest.raises(Exception, match="needs"):
-        file(torch.randn(3, 3, 8, 33))
+    check_fails(file, torch.randn(3, 3, 8, 33), runtime, "needs")
 
 
 @both_runtimes
 def test_the_batch_is_checked_by_default(runtime, path):
     se.export_onnx(model := doubled_if(lambda x: x.size(-4) > 4), images(), path)
     close(served(path, runtime)(x := images(4)), output(model, x))
-    with pytest.raises(Exception, match=r"needs size\(-?\d\) <= 4"):
-        served(path, runtime)(images(5))
+    check_fails(served(path, runtime), images(5), runtime, r"needs size\(-?\d\) <= 4")
+
+
+def test_openvino_marks_every_output_and_never_gives_an_earlier_one(path):
+    """On one thread it swallows errors."""
+
+    def forward(m, x):
+        y = m.a(x) * (2 if x.size(0) > 4 else 1)
+        return y, y.half(), y.argmax(1), y > 0
+
+    se.export_onnx(model := Net(forward, a=nn.Conv2d(3, 4, 1)), images(), path)
+    options = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    run = _core().compile_model(path, "CPU", options)
+    for _ in range(2):
+        close(torch.tensor(run((x := images(3)).numpy())[0]), output(model, x))
+        floats, halves, labels, truths = map(torch.tensor, run(images(5).numpy()).to_tuple())
+        assert len(floats) == 5 and floats.isnan().all() and halves.isnan().all()
+        assert (labels < 0).all() and truths.all()
+    with pytest.raises(Exception, match="needs"):
+        served(path, "onnxruntime")(images(5))
 
 
 def test_code_around_a_block_keeps_its_batch_and_refuses_other_axes(path):
@@ -88,3 +116,96 @@ def test_a_transformer_takes_every_length_and_mask(make, is_padded, path):
         file = served(path, runtime)
         for batch in (padded(1, 1), padded(3, 1), padded(1, 9), padded(5, 7)):
             close(file(**batch), output(model, batch), 1e-3)
+
+
+SPLITS = {
+    "method": lambda x: x.split(5, 3),
+    "keywords": lambda x: torch.split(x, split_size_or_sections=5, dim=-1),
+    "chunk": lambda x: x.chunk(3, dim=3),
+    "computed": lambda x: x.split(x.size(2) - 3, 3),
+}
+
+
+def in_parts(split):
+    return Net(lambda m, x: torch.cat([*map(m.a, split(x))], 3).mean(3), a=nn.Conv2d(3, 4, 1))
+
+
+@both_runtimes
+@pytest.mark.parametrize("name", SPLITS)
+def test_a_file_fails_on_a_size_that_splits_into_other_parts(name, runtime, path):
+    se.export_onnx(model := in_parts(SPLITS[name]), images(size=8), path, **WIDTH)
+    file = served(path, runtime)
+    close(file(same := torch.randn(3, 3, 8, 10)), output(model, same))
+    check_fails(file, torch.randn(3, 3, 8, 4 if name == "chunk" else 33), runtime, "needs len")
+
+
+def in_small_batches():
+    return Net(lambda m, x: torch.cat([*map(m.a, x.split(16))]), a=nn.Conv2d(3, 4, 1))
+
+
+def test_a_file_drops_no_samples_past_the_first_part(path):
+    se.export_onnx(model := in_small_batches(), images(8), path)
+    close(served(path, "onnxruntime")(x := images(16)), output(model, x))
+    with pytest.raises(Exception, match="needs len"):
+        served(path, "onnxruntime")(images(17))
+
+
+def test_a_file_that_drops_samples_is_not_proved(path):
+    model = Net(lambda m, x: m.a(x), a=nn.Conv2d(3, 4, 1))
+    se.export_onnx(Net(lambda m, x: m.a(x[:16]), a=model.a), x := images(8), path)
+    assert "on a larger batch" in se.verify_onnx(model, x, path).summary["cause"]
+
+
+def overwritten(x):
+    (y := x.clone())[..., :12] = 0
+    return y
+
+
+SLICES = {
+    "head": lambda x: x[:, :, :, :12],
+    "tail": lambda x: x[..., -12:],
+    "stepped": lambda x: x[None, :, [0, 2, 1], :, 1:12:2][0],
+    "batch": lambda x: x[:4, ..., :12],
+    "counted": lambda x: (y := x[..., :12]) / y.size(3),
+    "operator": lambda x: torch.ops.aten.slice.Tensor(x, 3, 0, 12),
+    "written": overwritten,
+    "rest": lambda x: torch.cat([x, x[..., 12:], x[..., :-12]], 3),
+    "computed": lambda x: x[..., -x.size(2) - 4 :],
+    "thirds": lambda x: x.tensor_split(3, 3)[1],
+}
+
+
+@pytest.mark.parametrize("width", [8, 16])
+@pytest.mark.parametrize("name", SLICES)
+def test_a_slice_holds_on_both_sides_of_its_length(name, width, path):
+    model = Net(lambda m, x: m.a(SLICES[name](x)).sum(3), a=nn.Conv2d(3, 4, 1))
+    se.export_onnx(model, torch.randn(2, 3, 8, width), path, **WIDTH)
+    for runtime in RUNTIMES:
+        for x in (torch.randn(1, 3, 8, 5), torch.randn(6, 3, 8, 33)):
+            close(served(path, runtime)(x), output(model, x))
+
+
+def squeezed():
+    parts = {"a": nn.Conv2d(3, 8, 1), "b": nn.Linear(8, 4)}
+    return Net(lambda m, x: m.b(m.a(x).relu().mean((2, 3), True).squeeze()), **parts)
+
+
+@both_runtimes
+def test_a_bare_squeeze_leaves_a_dynamic_batch(runtime, path):
+    se.export_onnx(model := squeezed(), images(), path, runtime=runtime)
+    for x in (images(1), images(5)):
+        close(served(path, runtime)(x), output(model, x).view(-1, 4))
+
+
+def test_a_batch_that_is_squeezed_away_stays_fixed(path):
+    with pytest.warns(UserWarning, match="only holds for a batch of 1"):
+        se.export_onnx(model := squeezed(), x := images(1), path)
+    close(served(path, "onnxruntime")(x), output(model, x))
+
+
+@both_runtimes
+def test_a_recurrent_state_has_its_batch_second(runtime, path):
+    model = nn.GRU(4, 6, 2, batch_first=True).eval()
+    se.export_onnx(model, (torch.randn(3, 5, 4), torch.randn(2, 3, 6)), path)
+    inputs = torch.randn(7, 5, 4), torch.randn(2, 7, 6)
+    close(served(path, runtime)(*inputs), model(*inputs)[0])

@@ -34,10 +34,13 @@ def doubtful_batch(
 
     with ignoring(ExtractionError):  # The file or the model may refuse that size.
         pairs = zip(session.run(list(map(repeated, source.inputs))), outputs, strict=True)
-        by_sample = [(y, truth) for y, one in pairs if y.shape == (truth := repeated(one)).shape]
-        if not all(distance([y], [truth]) <= _FAR for y, truth in by_sample):
+        if not all(_is_near(y, repeated(one)) for y, one in pairs):
             return Source(source.model, map_tensors(source.example, repeated))
     return None
+
+
+def _is_near(y: Tensor, expected: Tensor) -> bool:
+    return y.shape == expected.shape and distance([y], [expected]) <= _FAR
 
 
 def _copies(source: Source, file: File) -> int:

@@ -29,6 +29,7 @@ from ..support.models import clone
 from ..support.trees import map_leaves
 from .recurrent import is_plain_recurrence, recur
 from .resampling import resample, resamples
+from .reshaping import for_any_size
 from .size_checks import check_sizes, fixes_a_size
 from .subject import Subject
 from .weights import Stored, block_weight, centred, storage, stored_weight, without_zero_point
@@ -113,6 +114,8 @@ class Converter:
                 rewriter.copy(node, op=functools.partial(recur, node.kind), names_device=False)
             elif resamples(node) and node.depends is Depends.DATA:
                 rewriter.copy(node, op=functools.partial(resample, node.kind, node.op))
+            elif op := for_any_size(node):
+                rewriter.copy(node, op=op)
             elif node.kind == "guard" and not fixes_a_size(node):
                 continue
             elif node in constants or node.op is None:

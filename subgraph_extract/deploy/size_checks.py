@@ -1,9 +1,11 @@
 """Makes a file fail in the runtime on a size for which the model's code takes another branch.
 
-ONNX has no assertion. So a `Reshape` that is named after the condition gets a shape that fits only
-while it holds, and what it gives, a zero, is added to an output.
+ONNX has no assertion. So a `Gather` that is named after the condition gets an index that is in
+range only while it holds. OpenVINO lets that pass, and there each output gets a mark, such as NaN.
+It is not made to raise, as it may swallow the error and give the last request's outputs.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -19,6 +21,7 @@ from ..ir.cut import Cut
 from ..ir.node import Node
 from ..ir.rewriter import Rewriter
 from .onnx_graph import add_initializer
+from .reshaping import part_count, splits_evenly
 from .subject import Subject
 
 _DOMAIN = "subgraph_extract"
@@ -41,7 +44,7 @@ _ARITHMETIC: dict[Any, str] = {
 
 
 def check_sizes(rewriter: Rewriter, cut: Cut) -> None:
-    """Passes the first output through a check for each guard, which `wire` then makes real."""
+    """Passes each output through a check for each guard, which `wire` then makes real."""
     conditions, operands = [], []
     for guard in cut.guards:
         test, expected, _ = guard.args
@@ -52,9 +55,9 @@ def check_sizes(rewriter: Rewriter, cut: Cut) -> None:
         holds = expected if is_comparison else True
         text = f" {_COMPARISONS[compare][not holds]} ".join(map(_text, pair))
         conditions.append((compare, holds, f"{guard.call or 'The model'} needs {text}"))
-        operands += rewriter.mapped(pair)
-    y = cut.outputs[0]
-    rewriter[y] = rewriter.add_call(y, y, y.name, _checked, rewriter[y], conditions, *operands)
+        operands += [_operand(rewriter, x) for x in pair]
+    for y in dict.fromkeys(y for y in cut.outputs if y not in cut.inputs):
+        rewriter[y] = rewriter.add_call(y, y, y.name, _checked, rewriter[y], conditions, *operands)
 
 
 def fixes_a_size(guard: Node) -> bool:
@@ -75,6 +78,15 @@ def unchecked_guards(subject: Subject) -> list[Node]:
     parts = tuple(f"{name}." for name, x in module.named_modules() if isinstance(x, Block | Region))
     guards = program_without_branches(module, subject.inputs).tape.guards
     return [x for x in guards if not (f"{x.call}.".startswith(parts) or fixes_a_size(x))]
+
+
+def _operand(rewriter: Rewriter, value: Any) -> Any:
+    if not (isinstance(value, Node) and value.kind == "len" and splits_evenly(value.args[0])):
+        return rewriter.mapped(value)
+    call = value.args[0]
+    count = functools.partial(part_count, call.kind)
+    args, kwargs = rewriter.mapped((call.args, call.kwargs))
+    return rewriter.add_call(value, value, value.name, count, *args, **kwargs)
 
 
 def _is_comparison(test: Node) -> bool:
@@ -106,15 +118,15 @@ def wire(graph: ir.Graph) -> None:
     graph.opset_imports.pop(_DOMAIN, None)
     for number, check in enumerate([node for node in graph if node.domain == _DOMAIN]):
         y: Any = check.outputs[0]
-        # OpenVINO would take a single unknown size to be whatever fits.
-        one = add_initializer(graph, f"check{number}.ones", np.ones(2), ir.DataType.INT64)
+        # Out of range, OpenVINO gathers a zero only from floats.
         zero = add_initializer(graph, f"check{number}.zero", np.zeros(1), ir.DataType.FLOAT)
+        marks = add_initializer(graph, f"check{number}.marks", _marks(y.dtype), y.dtype)
         name = check.attributes.get_string("condition")
-        steps = [ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})]
-        steps.append(ir.node("Add", [*steps[-1].outputs, one]))
-        steps.append(ir.node("Reshape", [zero, *steps[-1].outputs], name=name))
-        steps.append(ir.node("ReduceSum", steps[-1].outputs, {"keepdims": 0}))
-        steps.append(ir.node("Cast", steps[-1].outputs, {"to": y.dtype}))
+        steps = [failed := ir.node("Cast", check.inputs[1:], {"to": ir.DataType.INT64})]
+        steps.append(ir.node("Gather", [zero, *failed.outputs], name=name))
+        steps.append(ir.node("Cast", steps[-1].outputs, {"to": ir.DataType.INT64}))
+        steps.append(ir.node("Add", [*failed.outputs, *steps[-1].outputs]))
+        steps.append(ir.node("Gather", [marks, *steps[-1].outputs]))
         join = "Or" if y.dtype == ir.DataType.BOOL else "Add"
         steps.append(ir.node(join, [check.inputs[0], *steps[-1].outputs]))
         graph.insert_before(check, steps)
@@ -124,11 +136,18 @@ def wire(graph: ir.Graph) -> None:
         graph.remove(check, safe=True)
 
 
+def _marks(dtype: ir.DataType) -> np.ndarray:
+    """What to add to an output while a check holds, and when it fails."""
+    return np.array([0, np.nan if dtype.is_floating_point() else -(2**30) - 2**7])
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, Node):
         return str(value)
     if value.op in _ARITHMETIC and len(value.args) == 2:
         return f"({f' {_ARITHMETIC[value.op]} '.join(map(_text, value.args))})"
+    if value.kind == "len":
+        return f"len({_text(value.args[0])})"
     if value.kind == "size":
         return f"size({', '.join(map(str, value.args[1:]))})"
     return value.name

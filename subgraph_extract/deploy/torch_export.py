@@ -13,10 +13,10 @@ from ..errors import ExtractionError
 from ..extract.region import Region, cut_of
 from ..ir.cut import tests_batch
 from ..ir.node import Node
-from ..support.memory import raise_if_out_of_memory
+from ..support.memory import ignoring, raise_if_out_of_memory
 from ..support.models import device_of
 from ..support.state import grad_mode, keep_rng, under
-from ..support.trees import map_tensors
+from ..support.trees import map_tensors, tensors_in
 
 Axes = Mapping[int, Mapping[int, str]]
 """By the number of an input, the names of its axes that must be free."""
@@ -43,20 +43,20 @@ def capture_program(
             "model instead of a module that holds its blocks or regions."
         )
     inputs = map_tensors(inputs, lambda x: x.detach().to(device_of(module) or "cpu", copy=True))
-    check_runs(module, inputs)
+    ranks = [y.dim() for y in tensors_in(check_runs(module, inputs))]
     batch = next((x.shape[:1] for x in inputs if isinstance(x, Tensor)), ())
-    sized = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x.shape[:1] == batch]
-    # A vector may be as long as the batch by chance, so it only counts if it must.
-    choices = [n for n in sized if inputs[n].dim() > 1], [n for n in sized if inputs[n].dim()]
+    choices = _batch_axes(inputs, sum(batch))
     free = {(n, axis): torch.export.Dim.DYNAMIC for n, named in axes.items() for axis in named}
     if stand_in is None:
         regions = (part for part in module.modules() if isinstance(part, Region))
         unchecked += [guard for part in regions for guard in cut_of(part, len(inputs)).guards]
     if not any(axis == 0 for _, axis in free):
         for batched in () if tests_batch(unchecked) else filter(None, choices):
-            if _failure(module, larger := _grown(inputs, [(n, 0) for n in batched])) is None:
-                inputs, free = larger, free | {(n, 0): torch.export.Dim.AUTO for n in batched}
-                break
+            with ignoring(ExtractionError):
+                result = check_runs(module, larger := _grown(inputs, batched))
+                if ranks == [y.dim() for y in tensors_in(result)]:
+                    inputs, free = larger, dict.fromkeys(batched, torch.export.Dim.AUTO) | free
+                    break
         if choices[0] and not any(axis == 0 for _, axis in free):
             message = f"The module only holds for a batch of {sum(batch)}, and is exported so."
             warnings.warn(message, stacklevel=2)
@@ -91,8 +91,12 @@ def check_still_free(program: torch.export.ExportedProgram, axes: Axes) -> None:
                 )
 
 
-def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-    if (error := _failure(module, inputs)) is not None:
+@under(grad_mode(False), keep_rng)
+def check_runs(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    try:
+        return module(*map_tensors(inputs, Tensor.clone))
+    except Exception as error:
+        raise_if_out_of_memory(error)
         raise ExtractionError(
             f"The module raised {type(error).__name__} on its example inputs: {error}\n"
             "Pass the tensors that enter it, not those of the whole model."
@@ -120,19 +124,20 @@ def _refusal(error: Exception, has_axes: bool) -> ExtractionError:
     )
 
 
+def _batch_axes(inputs: tuple[Any, ...], size: int) -> list[list[tuple[int, int]]]:
+    """Guesses at which axis of which inputs is the batch, the likeliest first.
+
+    A vector may be as long by chance, and a recurrent layer's state has it second.
+    """
+    shapes = {n: x.shape for n, x in enumerate(inputs) if isinstance(x, Tensor)}
+    found = [(n, shape.index(size)) for n, shape in shapes.items() if size in shape[:2]]
+    first = [(n, 0) for n, axis in found if not axis]
+    return [[(n, 0) for n, _ in first if shapes[n][1:]], first, found]
+
+
 def _grown(inputs: tuple[Any, ...], places: list[tuple[int, int]]) -> tuple[Any, ...]:
     """One longer along each of these axes of these inputs."""
     grown = list(inputs)
     for number, axis in places:
         grown[number] = torch.cat([grown[number], grown[number].narrow(axis, 0, 1)], axis)
     return tuple(grown)
-
-
-@under(grad_mode(False), keep_rng)
-def _failure(module: nn.Module, inputs: tuple[Any, ...]) -> Exception | None:
-    try:
-        module(*map_tensors(inputs, Tensor.clone))
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        return error
-    return None
