@@ -348,3 +348,24 @@ def test_bad_input_is_refused_before_any_work(options, message, path, monkeypatc
     with pytest.raises(se.ExtractionError, match=message):
         shipped(**{"model": classifier(), "data": samples(32), "path": path} | options)
     assert not path.exists()
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.log_softmax(1)], ids=["bare", "axis"])
+def test_a_model_that_squeezes_one_sample_away_is_shipped(finish, path):
+    model = Net(lambda m, x: finish(m.a(x[..., None].squeeze())), a=classifier())
+    report = shipped(model, list(torch.randn(258, 16).split(43)), path, agreement=0.8)
+    assert report and report.summary["batch"] is None and "on one batch" in report.summary["speed"]
+    assert agreement(served(path, "onnxruntime"), model, samples(256)) > 0.8
+
+
+@pytest.mark.parametrize("steps", [8, 12])
+@pytest.mark.parametrize("pool", [lambda y: y, lambda y: y[-1]], ids=["steps", "last"])
+def test_steps_of_time_are_not_counted_as_samples(pool, steps, path):
+    model = Net(lambda m, x: m.b(pool(m.a(x)[0])), a=nn.LSTM(4, 6), b=nn.Linear(6, 3))
+    with pytest.raises(se.ExtractionError, match="along its second axis"):
+        shipped(model, list(torch.randn(4, steps, 8, 4)), path, output_sqnr=20)
+
+
+def test_a_model_that_mixes_its_samples_is_shipped(path):
+    model = Net(lambda m, x: m.a(x - x.mean(0)), a=classifier())
+    assert shipped(model, samples(256), path, output_sqnr=20)

@@ -41,9 +41,9 @@ class Recordings:
         if any(guard.depends is Depends.DATA for guard in tape.guards):
             return self._passes_guards(program, inputs)
         if not is_same_form and (program, form) not in self._verdicts:
-            holds = self._verdicts[program, form] = self._passes_guards(program, inputs)
-            if holds:
+            if holds := self._passes_guards(program, inputs):
                 call(self.model, inputs, tape)  # It may still refuse these sizes.
+            self._verdicts[program, form] = holds
         return self._verdicts.get((program, form), True)
 
     def _passes_guards(self, program: Program, inputs: Inputs) -> bool:

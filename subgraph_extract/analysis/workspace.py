@@ -20,12 +20,13 @@ from ..ir.graph_model import GraphModel
 from ..ir.node import Tape
 from ..ir.program import Program
 from ..support import ranks
-from ..support.data import Transform, batches, labelled
+from ..support.data import Transform, batches, labelled, size_of
 from ..support.inputs import Data, Inputs, Model
 from ..support.memory import ignoring
 from ..support.models import device_of
 from ..support.store import Store
 from ..support.trees import map_tensors
+from .batch_axis import keeps_ranks
 from .model_pair import ModelPair
 from .outputs import OutputMeter
 from .positions import MaskFunction, mask_of
@@ -206,5 +207,7 @@ class Workspace:
             recordings(self.samples.first)
         with ignoring(ExtractionError):
             is_known = [x(part) is x(self.samples.first) for x in self._recordings]
+            if all(is_known) and size_of(part) == 1:
+                return keeps_ranks(self.reference(part), part)
             return all(is_known) or not self._without_branches
         return False

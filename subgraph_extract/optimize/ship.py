@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..analysis.batch_axis import check_is_batch_first
 from ..analysis.positions import MaskFunction
 from ..analysis.samples import Side
 from ..analysis.workspace import Workspace
@@ -127,14 +128,13 @@ def _batches(
     stream = batches(recordings.model, *data)
     stream = itertools.chain([first := next(stream)], stream)
     others = None if validation[0] is None else batches(recordings.model, *validation)
+    check_is_batch_first(recordings(first), first)
     single = rows_of(first, [0])
-    if recordings.holds(
-        recordings(first), single if size_of(first) > 1 else rows_of(first, [0, 0])
-    ):
-        return first, stream, others
-    with ignoring(ExtractionError):
-        recordings(single)
-        return single, _singly(stream), others and _singly(others)
+    other_size = single if size_of(first) > 1 else rows_of(first, [0, 0])
+    with ignoring(ExtractionError):  # The model may refuse that size.
+        if not recordings.holds(recordings(first), other_size):
+            recordings(single)
+            return single, _singly(stream), others and _singly(others)
     return first, stream, others
 
 

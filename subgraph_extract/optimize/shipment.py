@@ -12,6 +12,7 @@ from ..analysis.chart import Point, against_speed
 from ..deploy.processors import why_not_here
 from ..errors import quoted
 from ..report import Report, Row
+from ..support.data import size_of
 from ..support.files import PathLike
 from .candidates import Candidate
 from .search import Search
@@ -123,12 +124,15 @@ def _speed(search: Search, best: Candidate) -> str:
     if best.integers and (speedup := search.speedup(best)) < 1:
         return f"{speedup:.2f} of the float file's, which did not meet the target"
     if best.integers:
-        return (
-            f"{search.speedup(best):.2f} times as fast as the float file, on one sample and thread"
-        )
+        gain = f"{search.speedup(best):.2f} times as fast as the float file"
+        return f"{gain}, on one {_timed_on(search)} and thread"
     if best.has_failed:
         return "it is the float file"
     return f"FLOAT is the fastest file that meets the target. {_advice(search, best)}"
+
+
+def _timed_on(search: Search) -> str:
+    return "sample" if size_of(search.files.example) == 1 else "batch"
 
 
 def _advice(search: Search, best: Candidate) -> str:
@@ -141,7 +145,8 @@ def _advice(search: Search, best: Candidate) -> str:
         names = " or ".join(dict.fromkeys(x.runtime.name for x in gains))
         left = quoted(list(search.workspace.routes[0].skipped)[:3])
         most = max(gains.values())
-        said = f"On one sample, integers ran at {most:.2f} of its speed at best, in {names}"
+        said = f"On one {_timed_on(search)}, integers ran at {most:.2f} of its speed at best"
+        said += f", in {names}"
         return f"{said}, with {left} still in float" if left else said
     elsewhere = [x for x in search.advisers if x in faster and faster[x] >= search.target.aim]
     other = max(elsewhere or faster, key=lambda x: (x not in search.advisers, faster[x]))
