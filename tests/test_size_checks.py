@@ -185,6 +185,16 @@ def test_a_slice_holds_on_both_sides_of_its_length(name, width, path):
             close(served(path, runtime)(x), output(model, x))
 
 
+def test_code_around_a_block_keeps_its_slices_and_fixes_what_it_splits(path):
+    block = se.extract_layers(nn.Sequential(nn.Conv2d(3, 4, 1)), images())["0"]
+    model = Net(lambda m, x: m.a(x[..., :12]).chunk(2, 1)[0].sum(3), a=block)
+    se.export_onnx(model, images(), path, **WIDTH)
+    close(served(path, "onnxruntime")(x := torch.randn(5, 3, 8, 33)), output(model, x))
+    model = Net(lambda m, x: torch.cat([*map(m.a, x.split(12, 3))], 3), a=block)
+    with pytest.raises(se.ExtractionError, match=r"fixes a size .*\[3\].* \(8\)"):
+        se.export_onnx(model, images(), path, **WIDTH)
+
+
 def squeezed():
     parts = {"a": nn.Conv2d(3, 8, 1), "b": nn.Linear(8, 4)}
     return Net(lambda m, x: m.b(m.a(x).relu().mean((2, 3), True).squeeze()), **parts)

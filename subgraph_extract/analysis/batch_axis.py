@@ -18,7 +18,7 @@ _UNMOVED = 1e-4
 def check_is_batch_first(program: Program, batch: Inputs) -> None:
     """Otherwise steps of time would be split up, timed and counted as samples."""
     is_second = False
-    with ignoring(ExtractionError):  # The changed batch may take another branch.
+    with ignoring(Exception):  # The model need not take the changed batch.
         is_second = not _holds_samples(program, batch, 0) and _holds_samples(program, batch, 1)
     if is_second:
         raise ExtractionError(

@@ -114,8 +114,6 @@ class Converter:
                 rewriter.copy(node, op=functools.partial(recur, node.kind), names_device=False)
             elif resamples(node) and node.depends is Depends.DATA:
                 rewriter.copy(node, op=functools.partial(resample, node.kind, node.op))
-            elif op := for_any_size(node):
-                rewriter.copy(node, op=op)
             elif node.kind == "guard" and not fixes_a_size(node):
                 continue
             elif node in constants or node.op is None:
@@ -284,8 +282,9 @@ def converted(subject: Subject, converter: Converter, batchnorm: str | None) -> 
     if _needs_float32(subject) or (converter.narrow_only_in_groups and _has_groups(subject)):
         converter.widened |= {torch.float16}
     if subject.cut is not None:
-        return converter.region(subject.cut)
-    return _converted(clone(subject.module).cpu(), converter, batchnorm)
+        return for_any_size(converter.region(subject.cut), checks_splits=True)
+    module = _converted(clone(subject.module).cpu(), converter, batchnorm)
+    return for_any_size(module, checks_splits=False)
 
 
 def _has_groups(subject: Subject) -> bool:

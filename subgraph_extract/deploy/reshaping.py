@@ -5,12 +5,13 @@ the example, and a file would not say so.
 import functools
 import itertools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ..ir import ops
 from ..ir.node import Node
 
 _EVEN_SPLITS = frozenset({"split", "unsafe_split", "chunk", "unsafe_chunk"})
@@ -18,17 +19,53 @@ _PLAIN_BOUNDS = None, -1, 0, 1, sys.maxsize
 """Any axis that is not empty holds these."""
 
 
-def for_any_size(node: Node) -> Callable[..., Any] | None:
-    """What to call in place of the node's operator, if it is one of these."""
-    if not node.depends or node.op is None:
-        return None
-    if splits_evenly(node) or node.kind == "tensor_split":
-        return functools.partial(_split, node.kind, node.op)
-    if node.kind == "squeeze" and len(node.args) == 1 and not node.kwargs and not node.writes:
-        return _squeeze
-    if node.kind in ("getitem", "setitem") and any(map(_may_overshoot, _items(node.args[1]))):
-        return functools.partial(_index, node.op)
-    return _slice if node.op is torch.ops.aten.slice.Tensor else None
+def for_any_size(module: nn.Module, checks_splits: bool) -> nn.Module:
+    """Unless the module checks its splits' numbers of parts, they fix the size of their axis."""
+
+    @functools.wraps(forward := module.forward)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        with _AnySize(checks_splits):
+            return forward(*args, **kwargs)
+
+    module.forward = adapted
+    return module
+
+
+class _AnySize(TorchFunctionMode):
+    def __init__(self, checks_splits: bool) -> None:
+        super().__init__()
+        self._checks_splits = checks_splits
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = ops.raw_name(func), kwargs or {}
+        if name in ("__getitem__", "__setitem__"):
+            return _index(func, *args)
+        if func is torch.ops.aten.slice.Tensor:
+            return _slice(*args, **kwargs)
+        if name == "squeeze" and len(args) == 1 and not kwargs:
+            return _squeeze(*args)
+        if name in (*_EVEN_SPLITS, "tensor_split") and args:
+            return self._parts(name, *args, **kwargs) or func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _parts(self, kind: str, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        """As slices, or none where the exporter's own are right."""
+        number, dim = _arguments(*args, **kwargs)
+        if not isinstance(size := x.size(dim), SymInt) or isinstance(number, Tensor):
+            return ()
+        if not isinstance(number, int | SymInt):
+            if kind in _EVEN_SPLITS:
+                return ()
+            cuts = list(number)
+        elif kind == "tensor_split":
+            cuts = [
+                n * (size // number) + torch.sym_min(n, size % number) for n in range(1, number)
+            ]
+        else:
+            size = size if self._checks_splits else int(size)
+            step = _part_size(kind, size, number)
+            cuts = [n * step for n in range(1, int(_rounded_up(size, step)))]
+        return tuple(_slice(x, dim, *pair) for pair in itertools.pairwise([None, *cuts, None]))
 
 
 def splits_evenly(node: Any) -> bool:
@@ -45,30 +82,16 @@ def part_count(kind: str, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     return _rounded_up(x.size(dim), _part_size(kind, x.size(dim), number))
 
 
-def _split(kind: str, op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    number, dim = _arguments(*args, **kwargs)
-    if not isinstance(size := x.size(dim), SymInt) or isinstance(number, Tensor):
-        return op(x, *args, **kwargs)
-    if kind in _EVEN_SPLITS:
-        step = _part_size(kind, size, number)
-        cuts = [n * step for n in range(1, int(_rounded_up(size, step)))]
-    elif isinstance(number, int | SymInt):
-        cuts = [n * (size // number) + torch.sym_min(n, size % number) for n in range(1, number)]
-    else:
-        cuts = list(number)
-    return [_slice(x, dim, *pair) for pair in itertools.pairwise([None, *cuts, None])]
-
-
-def _index(op: Any, x: Any, key: Any, *value: Any) -> Any:
+def _index(op: Any, x: Tensor, key: Any, *value: Any) -> Any:
     """A slice is a view, so it can be taken first."""
-    if not isinstance(x, Tensor):
-        return op(x, key, *value)
-    counts = list(map(_axes_indexed, items := _items(key)))
+    items = list(key) if isinstance(key, tuple) else [key]
+    counts = list(map(_axes_indexed, items))
     for n, item in enumerate(items):
         axis = -sum(counts[n:]) if any(y is ... for y in items[:n]) else sum(counts[:n])
         if _may_overshoot(item) and isinstance(x.size(axis), SymInt):
             x, items[n] = _slice(x, axis, item.start, item.stop, item.step or 1), slice(None)
-    return op(x, tuple(items), *value)
+            key = tuple(items)
+    return op(x, key, *value)
 
 
 def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
@@ -96,10 +119,6 @@ def _may_overshoot(item: Any) -> bool:
 
 def _is_plain(bound: Any) -> bool:
     return isinstance(bound, int | None) and bound in _PLAIN_BOUNDS
-
-
-def _items(key: Any) -> list[Any]:
-    return list(key) if isinstance(key, tuple) else [key]
 
 
 def _axes_indexed(item: Any) -> int:
