@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import subgraph_extract as se
+from subgraph_extract.extract.extraction import program_of
+from subgraph_extract.ir.interpreter import Cursor, Interpreter
 
 from .helpers import (
     Net,
@@ -97,6 +99,17 @@ def test_a_named_stage_may_pass_a_tensor_on_or_leave_it_unused():
         assert torch.equal(bias, x.tanh())
         close(stage.region(*inputs)[0], y, 0.05)
     assert torch.equal(y, output(model, x))
+
+
+def test_a_value_that_is_kept_for_a_stage_is_freed_after_it():
+    tape = program_of(Net(lambda m, x: x.sin().cos().tanh().exp()), x := images()).tape
+    given, sin, _, _, exp = tape.nodes
+    interpreter, cursor = Interpreter(tape.nodes[1:], [exp]), Cursor({given.index: x})
+    interpreter.keep_until({sin.index: exp.index})
+    interpreter.run(cursor, stop=exp.index)
+    assert torch.equal(cursor.values[sin.index], x.sin())
+    interpreter.run(cursor)
+    assert list(cursor.values) == [exp.index]
 
 
 def test_a_transformer_with_padding():

@@ -100,6 +100,14 @@ def test_a_new_quantizer_is_shared_by_two_places():
     assert len(activations(result, x)) == 1
 
 
+def test_two_old_quantizers_become_one():
+    model = Net(lambda m, x: m.a(x) + m.b(x.sin()), a=Rounder(0.01), b=Rounder(0.5))
+    grid, x = se.Grid(torch.tensor(0.1), torch.tensor(0).int(), -8, 7, None), images()
+    result = se.place(model, x, {tuple(activations(model, x)): grid})
+    close(output(result, x), Rounder(0.1, -8, 7)(x) + Rounder(0.1, -8, 7)(x.sin()))
+    assert len(activations(result, x)) == 1
+
+
 def test_every_call_takes_a_retargeted_model(twins, path):
     model, quantized, data = twins
     with unchanged(model, quantized):

@@ -94,6 +94,26 @@ def test_a_feature_map_that_is_an_output_is_not_rescaled(end):
     assert sqnr(placed(model, nncf_quantized(model, data), data), model, data) > 25
 
 
+@pytest.mark.parametrize(
+    "peak, is_output, moves", [(6, False, True), (6, True, False), (12, False, False)]
+)
+def test_channel_scales_move_only_where_that_is_exact(peak, is_output, moves):
+    def forward(m, x):
+        y = m.a(x)
+        if m.scales is not None:
+            y = torch.fake_quantize_per_channel_affine(y, m.scales, m.zeros, 1, 0, 255)
+        return (m.b(y), y) if is_output else m.b(y)
+
+    parts = {"a": nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6()), "b": nn.Conv2d(8, 8, 3, groups=8)}
+    model, data = Net(forward, **parts), [images(8) for _ in range(4)]
+    quantized, model.scales = rounded(model, 7), None
+    quantized.register_buffer("scales", torch.linspace(2, peak, 8) / 255)
+    quantized.register_buffer("zeros", torch.zeros(8).int())
+    result = placed(model, quantized, data)
+    assert any("moved" in row["reason"] for row in result.retarget_report) == moves
+    assert sqnr(result, model, data) > 25
+
+
 def test_narrowing_keeps_the_range_that_training_learnt():
     model, data = Small(), [images(8) for _ in range(4)]
     trained = by_extremes(model, data, 8)

@@ -156,6 +156,14 @@ def test_a_report_says_when_all_that_judges_was_fitted_before():
     assert "an earlier call fitted" in summary["measured_on"]
 
 
+def test_samples_that_were_fitted_before_show_no_target_reached():
+    model, data = Small(), [images(32) for _ in range(8)]
+    fresh = rounded(model, 7)
+    fitted = calibrated(model, fresh, data, validation_data=[images(8)])
+    results = [se.recover(model, x, data, output_sqnr=1, progress=False) for x in (fresh, fitted)]
+    assert [x.recovery_report.summary["verdict"] for x in results] == ["reached", "likely"]
+
+
 @pytest.fixture(scope="module")
 def rescaled():
     """With channel scales that `retarget` moved into the weights."""
