@@ -105,6 +105,22 @@ def squeezed_and_excited():
     return rounded(model, 7), torch.randn(64, 32, 20)
 
 
+def summed_along_rows():
+    layers = nn.Conv2d(3, 16, 1), Rounder(0.03), Net(lambda m, x: x.sum(3, True)), Rounder(0.1)
+    return rounded(nn.Sequential(Rounder(0.03), *layers), 7), images()
+
+
+def with_a_token(quantized=True):
+    def forward(m, x):
+        y = m.next(m.second(m.conv(m.first(x)).relu()))
+        return torch.cat([y, m.token.expand(x.size(0), -1, -1, -1)], 2)
+
+    layers = {"conv": nn.Conv2d(3, 8, 1), "next": nn.Conv2d(8, 8, 1)}
+    model = Net(forward, first=Rounder(0.03), second=Rounder(0.01, 0, 255), **layers)
+    model.register_buffer("token", torch.randn(1, 8, 1, 8) / 10)
+    return rounded(model, 7) if quantized else model, images()
+
+
 def scaled_mean(x):
     return x.mean(1) * torch.linspace(1, 4, 48)
 
@@ -147,6 +163,9 @@ def test_a_transpose_beside_a_pointwise_convolution_is_kept(name, path):
         lambda: pooled_over_time(lambda x: x.amax(2)),
         lambda: summed(lambda x: x.sum(2) / 16),
         lambda: summed(lambda x: F.adaptive_avg_pool1d(x, 1)),
+        summed_along_rows,
+        with_a_token,
+        lambda: with_a_token(quantized=False),
         averaged_without_rounding,
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3))),
         lambda: averaged(nn.Sequential(nn.ZeroPad2d(1), nn.MaxPool2d(2))),
@@ -180,6 +199,8 @@ def test_a_convolution_keeps_its_bias_beside_an_equal_dynamic_shape(path):
         (lambda: upsampled(8), [unsign_weights, spread_transposed_scales], "unsigned weights"),
         (lambda: pooled_over_time(lambda x: x.mean(2)), [], "three axes"),
         (lambda: pooled_over_time(lambda x: x.mean(2), 1), [], "on a larger batch"),
+        (summed_along_rows, [], "sum of integers"),
+        (with_a_token, [], "first convolution"),
         (averaged, [], "padded average"),
         (averaged_without_rounding, [], "no quantizer between"),
     ],

@@ -134,6 +134,13 @@ def copy_inputs(graph: ir.Graph, users: Iterable[ir.Node]) -> bool:
     return bool(listed)
 
 
+def copy_outputs(graph: ir.Graph, sources: Iterable[ir.Node]) -> bool:
+    listed = list(sources)
+    for source in listed:
+        insert_on_output(graph, source, "Max", floor_for(graph, source.outputs[0]))
+    return bool(listed)
+
+
 def floor_for(graph: ir.Graph, x: Any) -> ir.Value:
     """A copy is a `Max` with minus infinity, because OpenVINO sees through any plainer one."""
     return add_initializer(

@@ -10,14 +10,14 @@ from .onnx_graph import (
     KEEP_GRID,
     LAYER_OPS,
     SEEN_THROUGH,
+    activation_quantizers,
     add_initializer,
     array_of,
     constants_in,
     copy_inputs,
+    copy_outputs,
     dequantizer_of,
-    floor_for,
     insert_on_input,
-    insert_on_output,
     is_constant,
     is_zero,
     op_of,
@@ -113,10 +113,8 @@ def hide_reductions(graph: ir.Graph) -> bool:
         return not is_plain and node.attributes.get_int("keepdims", 1) == 0
 
     reductions = (x for x in graph if x.op_type.startswith(("Reduce", "GlobalAverage")))
-    found = [x for x in reductions if x.outputs[0].dtype in _FLOATS and is_at_risk(x)]
-    for node in found:
-        insert_on_output(graph, node, "Max", floor_for(graph, node.outputs[0]))
-    return bool(found)
+    found = (x for x in reductions if x.outputs[0].dtype in _FLOATS and is_at_risk(x))
+    return copy_outputs(graph, found)
 
 
 def hide_reduced_sequences(graph: ir.Graph) -> bool:
@@ -127,6 +125,28 @@ def hide_reduced_sequences(graph: ir.Graph) -> bool:
 
     found = (x for x in graph if x.op_type in _REDUCTIONS and _may_have_three_axes(x.inputs[0]))
     return copy_inputs(graph, (x for x in found if _holds_integers(x.inputs[0], LAYER_OPS)))
+
+
+def hide_sums(graph: ir.Graph) -> bool:
+    """OpenVINO gets a sum of integers wrong if they have a zero point."""
+    sums = (x for x in graph if x.op_type == "ReduceSum" and _holds_integers(x.inputs[0]))
+    return copy_inputs(graph, filter(_is_shifted, sums))
+
+
+def hide_first_convolutions(graph: ir.Graph) -> bool:
+    """OpenVINO reads a dynamic batch's size off the first convolution that has a bias. If a
+    quantizer follows that, it then loses the bias.
+    """
+    if not (any(x.op_type == "Shape" for x in graph) and activation_quantizers(graph)):
+        return False
+    first, downstream = [], set[ir.Node]()
+    for node in graph:
+        if not downstream.isdisjoint(node.predecessors()):
+            downstream.add(node)
+        elif node.op_type in ("Conv", "ConvTranspose") and any(node.inputs[2:]):
+            first.append(node)
+            downstream.add(node)
+    return copy_outputs(graph, first)
 
 
 def hide_products(graph: ir.Graph) -> bool:

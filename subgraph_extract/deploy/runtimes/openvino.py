@@ -133,6 +133,7 @@ RUNTIME = Runtime(
             "a reduction of integers with three axes, which OpenVINO gets wrong in a batch",
             workarounds.hide_reduced_sequences,
         ),
+        KnownBug("a sum of integers that have a zero point", workarounds.hide_sums),
         KnownBug(
             "16-bit quantizers, whose clipping OpenVINO drops", workarounds.clip_wide_quantizers
         ),
@@ -154,6 +155,10 @@ RUNTIME = Runtime(
         KnownBug(
             "a dynamic size that is also a convolution's, whose bias OpenVINO then loses",
             onnx_fusing.part_convolution_biases,
+        ),
+        KnownBug(
+            "a batch's size that is read off the first convolution, whose bias OpenVINO then loses",
+            workarounds.hide_first_convolutions,
         ),
     ),
     other_bugs=(
