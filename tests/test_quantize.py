@@ -198,6 +198,25 @@ def test_tokens_that_differ_too_much_get_their_own_ranges(runtime, path):
     assert not se.verify_onnx(result, x, path, runtime=runtime)
 
 
+def test_dynamic_ranges_are_proved_in_a_file_for_no_runtime(path):
+    result, x = quantized(normed(), [uneven_tokens() for _ in range(8)]), uneven_tokens()
+    se.export_onnx(result, x, path)
+    assert se.verify_onnx(result, x, path)
+    damaged(path, lambda name: name.endswith("bias"), lambda x: x + np.float32(0.05))
+    assert not se.verify_onnx(result, x, path)
+
+
+def test_a_position_embedding_is_no_bias(path):
+    model = Net(
+        lambda m, x: m.b((m.a(x) + m.places).relu()), a=nn.Conv2d(3, 8, 1), b=nn.Conv2d(8, 4, 1)
+    )
+    model.register_buffer("places", torch.randn(1, 8, 8, 8))
+    se.export_onnx(model, x := torch.randn(2, 3, 8, 8), path)
+    assert se.verify_onnx(model, x, path)
+    damaged(path, lambda name: name == "places", lambda x: x + np.float32(0.05))
+    assert not se.verify_onnx(model, x, path)
+
+
 def test_even_tokens_keep_one_range():
     report = quantized(normed(), [torch.randn(4, 12, 32) for _ in range(8)]).quantization_report
     assert [row["input"] for row in report] == ["static"] * 2

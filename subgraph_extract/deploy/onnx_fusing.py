@@ -27,6 +27,7 @@ from .onnx_graph import (
 
 REPEATED = ".repeated"
 """Ends the name of a repeated quantizer's integers."""
+_FAINT = 1e-30
 
 
 def repeat_quantizers(graph: ir.Graph) -> bool:
@@ -62,10 +63,18 @@ def give_biases(graph: ir.Graph) -> bool:
     layers = [x for x in layers if all(map(is_zero, x.inputs[2:]))]
     for layer in layers:
         y: Any = layer.outputs[0]
-        faint = add_initializer(graph, f"{y.name}.bias", np.full(y.shape[1], 1e-30), y.dtype)
+        faint = add_initializer(graph, f"{y.name}.bias", np.full(y.shape[1], _FAINT), y.dtype)
         layer.resize_inputs(3)
         layer.replace_input_with(2, faint)
     return bool(layers)
+
+
+def past_faint_bias(layer: ir.Node) -> ir.Node:
+    """The `Add` that has taken over what `give_biases` gave the layer, or else the layer."""
+    user = only_user(layer)
+    if user and user.op_type == "Add" and is_constant(user.inputs[1]):
+        return user if (abs(array_of(user.inputs[1])) <= _FAINT).all() else layer
+    return layer
 
 
 def add_biases_apart(graph: ir.Graph) -> bool:

@@ -17,6 +17,7 @@ from ..ir.layers import Match
 from ..ir.node import Depends, Node
 from ..ir.quantizer_call import QuantizerCall
 from ..ir.rounding import steps_of
+from .onnx_fusing import past_faint_bias
 from .onnx_graph import add_initializer, is_constant, only_user, op_of
 from .onnx_kernels import GATE_SLOPE
 from .proof_file import File, Seen, is_tiled, parameters_of, tensor_of
@@ -35,7 +36,8 @@ class Stage(NamedTuple):
 def biases_of(layer: ir.Node, file: File) -> dict[ir.Value, list[ir.Value]]:
     """The layer's output, and that after an `Add` of a constant: each with what was added."""
     own: list[Any] = list(filter(None, layer.inputs[2:]))
-    last = (file.token_quantizer(layer) and only_user(layer)) or layer  # The tokens' scales.
+    scaling = file.token_quantizer(layer) and only_user(past_faint_bias(layer))
+    last = scaling or layer
     found = {last.outputs[0]: own}
     if (user := only_user(last)) and user.op_type in ("Add", "Sum"):
         added = [x for x in user.inputs if x in file.constants]
@@ -54,6 +56,8 @@ def check_layer(match: Match, layer: ir.Node, file: File, seen: Seen) -> Stage:
     for node, allowed in _foldings(match):
         wrong_weights = allowed.wrong_weights(weight)
         for value, added in reversed(biases_of(layer, file).items()):
+            if len({seen[x].numel() for x in added} - {1}) > 1:
+                continue  # One of them is no bias. It may be a position embedding.
             bias = sum((seen[x].float().flatten() for x in added), torch.zeros(()))
             copies = bias.chunk(taps) if taps and added else [bias]
             wrong = wrong_weights, sum(allowed.wrong_biases(x, bias_step(added)) for x in copies)

@@ -20,7 +20,7 @@ from ..ir.find_quantizer import site_at
 from ..ir.layers import Match
 from ..support.inputs import Inputs
 from .onnx_file import INPUTS, save
-from .onnx_fusing import REPEATED
+from .onnx_fusing import REPEATED, past_faint_bias
 from .onnx_graph import (
     LAYER_OPS,
     SEEN_THROUGH,
@@ -93,7 +93,8 @@ class File:
     def token_quantizer(self, layer: ir.Node) -> ir.Node | None:
         """Of a layer's input, if each token was divided by a scale that its output gets back."""
         entering: Any = dequantizer_of(layer.inputs[0], SEEN_THROUGH)
-        quantizer, user = entering and entering.inputs[0].producer(), only_user(layer)
+        quantizer = entering and entering.inputs[0].producer()
+        user = only_user(past_faint_bias(layer))
         is_undone = user and user.op_type == "Mul" and self.constants.isdisjoint(user.inputs)
         is_divided = quantizer and op_of(quantizer.inputs[0]) == "Div" and grid_of(entering)[0] == 1
         return quantizer if is_divided and is_undone else None
