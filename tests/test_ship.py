@@ -9,6 +9,7 @@ import json
 import onnxruntime
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 import subgraph_extract as se
@@ -240,6 +241,9 @@ def test_with_labels_the_drop_is_of_accuracy(path):
             float((output(each, x).argmax(1) == labels).float().mean())
         )
     assert facts["reached"] and facts["integer_layers"] == 3
+    assert facts["float_accuracy"] - facts["score_after"] < facts["drop_at_most"] <= 0.05
+    hits = round(facts["score_after"] * len(x))
+    assert facts["score_at_least"] < stats.beta.ppf(0.05, hits, len(x) - hits + 1)
     with pytest.raises(se.ExtractionError, match="chance"):
         shipped(model, [(x, (y + 1) % 4) for x, y in pairs], path, max_drop=0.05)
 

@@ -17,7 +17,7 @@ from ..errors import ExtractionError
 from ..support import ranks
 from ..support.trees import tensors_in
 from . import margins
-from .targets import MARGIN, Pairs, Subject, Target
+from .targets import FIRST_RISK, MARGIN, Pairs, Subject, Target, Verdict
 
 _SEEN_SAMPLES = 64
 """The float results from which a task learns its conventions."""
@@ -115,7 +115,7 @@ class Accuracy(Agreement):
             raise ExtractionError("max_drop needs one output of class scores, or else a metric.")
         self.labels, samples = labels, workspace.samples
         self.best = self._accuracy(samples.validation_batches())
-        self.goal = self.best - drop
+        self.goal, self._drop = self.best - drop, drop
         classes = self._logits(first := self._known[0], workspace.expected(first)).shape[1]
         if not 0 <= min(labels.values()) <= max(labels.values()) < classes:
             raise ExtractionError(f"The labels must be classes from 0 to {classes - 1}.")
@@ -125,11 +125,19 @@ class Accuracy(Agreement):
                 "Number them as its classes are, or aim at agreement."
             )
 
+    def judge(self, subject: Subject) -> Verdict:
+        """The float model's accuracy is only counted too, so the accuracy needs its own bound."""
+        verdict = super().judge(subject)
+        hits = round(verdict.value * verdict.samples)
+        least = Ratio.mean([1.0] * hits + [0.0] * (verdict.samples - hits), 0.0).least(FIRST_RISK)
+        return verdict._replace(least=least, drop=self.best - verdict.least)
+
     def allowing(self, value: float) -> str:
         return f"a max_drop of {math.ceil(1000 * (self.best - value) / MARGIN) / 1000}"
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"float_accuracy": self.best}
+        target = f"max_drop of {self._drop:.4g}"
+        return super().facts() | {"target": target, "float_accuracy": self.best}
 
     def _foreseen(self, hits: float) -> float:
         return self.best + hits - float((self._rivals[1] == 0).float().mean())

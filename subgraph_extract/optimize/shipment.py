@@ -61,6 +61,8 @@ class Shipment(Report):
             counted += f". Not scored: {ignored}"
         if (plain := facts.get("float_metric", facts.get("float_accuracy"))) is not None:
             accuracy += f". The model has {self._shown(plain)}"
+        if (drop := facts.get("drop_at_most")) is not None:
+            accuracy += f", and the drop is at most {100 * drop:.1f} points"
         size, float_size = facts["bytes"] / 1e6, facts["float_bytes"] / 1e6
         proof = f"proved in {facts['runtime']}" if facts["proved"] else f"FAILED: {facts['cause']}"
         only = f", which only takes a batch of {facts['batch']}, as the model's code fixes it"
@@ -150,7 +152,7 @@ def _advice(search: Search, best: Candidate) -> str:
         return f"{said}, with {left} still in float" if left else said
     elsewhere = [x for x in search.advisers if x in faster and faster[x] >= search.target.aim]
     other = max(elsewhere or faster, key=lambda x: (x not in search.advisers, faster[x]))
-    ran = f"In {other.runtime.name}, integers ran {gains[other]:.2f} times as fast"
+    ran = f"In {other.runtime.name}, integers ran {gains[other]:.2f} times as fast as this file"
     if other.proof is not None and not other.proof:
         return f"{ran}, but failed their proof: {other.proof.summary['cause']}"
     if elsewhere:

@@ -22,7 +22,7 @@ from ..support import ranks
 from ..support.models import clone, set_eval
 from ..support.state import grad_mode, under
 
-_FIRST_RISK = 0.04
+FIRST_RISK = 0.04
 """That the first bound is too high. The later ones share what that leaves of 5%."""
 MARGIN = 0.85
 """The search aims at this share of the loss that is allowed, so that more samples would confirm."""
@@ -47,9 +47,12 @@ class Verdict(NamedTuple):
     needed: int | None
     """How many samples would settle a likely one."""
     meter: OutputMeter
+    drop: float | None = None
+    """The bound that decides, where the target is a drop from the float model's score."""
 
     def summary(self) -> dict[str, Any]:
         facts = {"verdict": self.word, "reached": self.word == "reached"}
+        facts |= {} if self.drop is None else {"drop_at_most": self.drop}
         return facts | {
             "score_after": self.value,
             "score_at_least": self.least,
@@ -101,7 +104,7 @@ class Target:
 
     def judge(self, subject: Subject) -> Verdict:
         """Each call has a lower risk, as any of them could be the one to pass by chance."""
-        risk = (0.05 - _FIRST_RISK) / 2**self._verdicts if self._verdicts else _FIRST_RISK
+        risk = (0.05 - FIRST_RISK) / 2**self._verdicts if self._verdicts else FIRST_RISK
         self._verdicts += 1
         value, ratios, meter = self.count(subject, Side.JUDGE)
         least, samples = min(self._scaled(x.least(risk)) for x in ratios), len(ratios[0].terms)
