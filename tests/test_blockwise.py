@@ -199,3 +199,13 @@ def test_named_stages_and_a_loop_that_stops_early():
     close(boundary(stages.model, data[0], "1", "1")[1], outputs_of(stage)[0], 1e-5)
     with pytest.raises(se.ExtractionError, match="overlaps"):
         stages_of(model, quantized, data, names=["1", "1.conv2"])
+
+
+def test_a_stage_aims_at_all_of_an_output_that_a_pooler_reads():
+    def forward(m, x):
+        hidden = m.body(x)
+        return hidden, m.pooler(hidden[:, 0])
+
+    model = Net(forward, body=nn.Linear(8, 16), pooler=nn.Linear(16, 4))
+    stages = stages_of(model, rounded(model), [x := torch.randn(4, 5, 8)])
+    close(next(iter(stages)).batches[0][1], model(x)[0])

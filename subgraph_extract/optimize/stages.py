@@ -93,7 +93,8 @@ def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, 
     """By the number of layers before: each such tensor, and then those that pass beside it.
 
     Those are made of the inputs alone, as a mask is. An output that the model also computes
-    on, such as a key-value cache, need not pass.
+    on, such as a key-value cache, need not pass. One that carries all the data is the last before
+    the next layer, so that a stage aims at all of it, and not at the token that a pooler takes.
     """
     needed = ancestors(tape.outputs, lambda node: not node.depends)
     ends = {source: node.index for node in needed for source in node.inputs}
@@ -104,7 +105,7 @@ def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, 
         *layers,
         *(x for x in tape.nodes if x.kind == "embedding" and x.depends is Depends.DATA),
     }
-    found, live = defaultdict(list), dict[Node, None]()
+    found, live = defaultdict[int, list[list[Node]]](list), dict[Node, None]()
     for node in (x for x in needed if x.depends):
         if node.depends is Depends.DATA and not computed.isdisjoint(node.inputs):
             computed.add(node)
@@ -113,7 +114,9 @@ def _bottlenecks(tape: Tape, layers: list[Node], sizes_vary: bool) -> dict[int, 
         tensors = [x for x in others if x.shape is not None]
         is_alone = node in live and node in computed and computed.isdisjoint(others)
         if is_alone and node.shape is not None and (not sizes_vary or all(map(_can_pass, others))):
-            found[bisect.bisect(places, node.index)].append([node, *tensors])
+            rivals = found[bisect.bisect(places, node.index)]
+            if not (rivals and rivals[-1][0] in tape.outputs):
+                rivals.append([node, *tensors])
     return found
 
 
