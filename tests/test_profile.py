@@ -71,6 +71,8 @@ def test_parity_is_part_of_it():
 def test_the_commands_status(run, clock):
     Path("base.json").write_text(json.dumps(run(f"profile {SMALL}")), "utf-16")
     assert run(f"profile {SMALL} --baseline base.json")["ok"]
+    some = run(f"profile {SMALL} --layers fc --baseline base.json")
+    assert some["slowdown"] == pytest.approx(1) and "lacks" not in some["baseline"]
     clock["fc"] = 2
     assert not run(f"profile {SMALL} --baseline base.json", 1)["ok"]
 

@@ -76,7 +76,9 @@ def _verify(job: Job) -> Report:
 
 def _profile(job: Job) -> Report:
     options, (blocks, _) = job.options, _blocks(job)
-    baseline = options.baseline and Report.load(options.baseline)
+    if (baseline := options.baseline and Report.load(options.baseline)) is not None:
+        left_out = program_of(job.subject, job.example).matches.keys() - blocks.keys()
+        baseline.rows = [row for row in baseline if row.get("name") not in left_out]
     parity = verify(job.subject, job.example, batchnorm=options.batchnorm, blocks=blocks)
     return profile_of(parity, blocks, options.batchnorm, options.tolerance, baseline)
 
