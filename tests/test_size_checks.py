@@ -1,5 +1,7 @@
 """A file holds for every size that it accepts."""
 
+import math
+
 import onnx
 import pytest
 import torch
@@ -193,6 +195,52 @@ def test_code_around_a_block_keeps_its_slices_and_fixes_what_it_splits(path):
     model = Net(lambda m, x: torch.cat([*map(m.a, x.split(12, 3))], 3), a=block)
     with pytest.raises(se.ExtractionError, match=r"fixes a size .*\[3\].* \(8\)"):
         se.export_onnx(model, images(), path, **WIDTH)
+
+
+LENGTHS = {
+    "ceiling": lambda n: -(-n // 4),
+    "negative": lambda n: -n // 2,
+    "negative divisor": lambda n: n // -3,
+    "either sign": lambda n: (12 - n) // 5 + 6,
+    "a bound that turns negative": lambda n: 16 - n,
+    "a bound that turns positive": lambda n: (n - 16) // 2,
+    "floats": lambda n: math.floor(n // 2.5),
+}
+
+
+@both_runtimes
+@pytest.mark.parametrize("name", LENGTHS)
+def test_arithmetic_on_sizes_is_pythons(name, runtime, path):
+    def forward(m, x):
+        return m.a(x)[..., : LENGTHS[name](x.size(3))].sum(3)
+
+    se.export_onnx(model := Net(forward, a=nn.Conv2d(3, 4, 1)), images(2, 12), path, **WIDTH)
+    file = served(path, runtime)
+    for x in (torch.randn(2, 3, 12, width) for width in (9, 11, 12, 13, 21)):
+        close(file(x), output(model, x))
+
+
+def test_a_size_that_becomes_a_number_fixes_no_other(path):
+    def forward(m, x):
+        y = m.a(x)
+        return m.b((y @ y.mT / math.sqrt(y.size(-1))).softmax(-1) @ y)
+
+    model = Net(forward, a=nn.Linear(8, 16), b=nn.Linear(16, 4))
+    data = [torch.randn(8, length, 8) for length in (5, 6, 7, 8)]
+    result = se.quantize(model, data, runtime="onnxruntime", progress=False)
+    close(output(result, x := torch.randn(3, 11, 8)), output(model, x), 0.1)
+    se.export_onnx(result, data[0], path, input_names=["x"], dynamic_axes={"x": [1]})
+    close(served(path, "onnxruntime")(x), output(result, x), 0.02)
+
+
+@both_runtimes
+@pytest.mark.parametrize("width", [9, 13, 14, 23])
+def test_a_file_holds_only_where_that_number_is_the_same(width, runtime, path):
+    model = Net(lambda m, x: m.a(x)[..., : int(x.size(3) * 0.7)], a=nn.Conv2d(3, 4, 1))
+    se.export_onnx(model, torch.randn(2, 3, 8, width), path, **WIDTH)
+    file = served(path, runtime)
+    close(file(x := torch.randn(3, 3, 8, width)), output(model, x))
+    check_fails(file, torch.randn(3, 3, 8, 33), runtime, "needs")
 
 
 def squeezed():

@@ -1,7 +1,5 @@
 """The audited tapes of one model. It is only recorded again for a batch that none holds for."""
 
-import sys
-
 from torch import nn
 
 from ..extract.extraction import program_of, program_without_branches
@@ -36,7 +34,7 @@ class Recordings:
     def holds(self, program: Program, inputs: Inputs) -> bool:
         tape, example, form = program.tape, self.examples[program], form_of(inputs)
         is_same_form = form == form_of(example)
-        if not is_same_form and (tape.baked_from < sys.maxsize or _kind(inputs) != _kind(example)):
+        if not is_same_form and not (tape.follows_sizes and _kind(inputs) == _kind(example)):
             return False
         if any(guard.depends is Depends.DATA for guard in tape.guards):
             return self._passes_guards(program, inputs)

@@ -30,6 +30,7 @@ from .onnx_rewrites import is_signed_quantizer
 from .processors import PROCESSOR, check_processor
 from .qdq import Converter, converted
 from .runtime import KnownBug, Pass, Runtime
+from .size_arithmetic import TRANSLATIONS
 from .subject import Subject, subject_of
 from .torch_export import capture_program, check_still_free, place_of
 
@@ -122,7 +123,10 @@ def to_onnx(
     try:
         with _quietly():
             exported = torch.onnx.export(
-                program, opset_version=_OPSET_FOR_SIGNED if older else OPSET, verbose=False
+                program,
+                opset_version=_OPSET_FOR_SIGNED if older else OPSET,
+                custom_translation_table=TRANSLATIONS,
+                verbose=False,
             )
     except Exception as error:
         raise _refusal(error, subject) from error

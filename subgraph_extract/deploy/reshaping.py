@@ -100,7 +100,11 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: An
     def within(bound: Any) -> Any:
         if not isinstance(size := x.size(dim), SymInt) or _is_plain(bound):
             return bound
-        return torch.sym_max(size + bound, 0) if bound < 0 else torch.sym_min(size, bound)
+        if isinstance(bound, int):
+            return torch.sym_max(size + bound, 0) if bound < 0 else torch.sym_min(size, bound)
+        # At another size, it may have another sign.
+        is_negative = torch.sym_min(torch.sym_max(-bound, 0), 1)
+        return torch.sym_min(size, torch.sym_max(bound + is_negative * size, 0))
 
     return torch.ops.aten.slice.Tensor(x, dim, within(start), within(end), step)
 

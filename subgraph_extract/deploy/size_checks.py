@@ -24,7 +24,7 @@ from .onnx_graph import add_initializer
 from .reshaping import part_count, splits_evenly
 from .subject import Subject
 
-_DOMAIN = "subgraph_extract"
+_DOMAIN, _ROUNDING = "subgraph_extract", 4e-7
 _COMPARISONS: dict[Any, tuple[str, str]] = {
     operator.lt: ("<", ">="),
     operator.le: ("<=", ">"),
@@ -100,9 +100,7 @@ def _checked(y: Tensor, conditions: list[Any], *operands: Any) -> Tensor:
             continue
         if str(a) != str(b) and (key := (compare, holds, str(a), str(b))) not in seen:
             seen.add(key)
-            is_whole = all(isinstance(x, int | torch.SymInt) for x in (a, b))
-            kind = torch.int64 if is_whole else torch.float32
-            answer = compare(*(torch.scalar_tensor(x, dtype=kind) for x in (a, b)))
+            answer = _compared(compare, a, b)
             y = torch.onnx.ops.symbolic(
                 f"{_DOMAIN}::Check",
                 (y, answer.logical_not() if holds else answer),
@@ -112,6 +110,16 @@ def _checked(y: Tensor, conditions: list[Any], *operands: Any) -> Tensor:
                 version=1,
             )
     return y
+
+
+def _compared(compare: Any, a: Any, b: Any) -> Tensor:
+    """A file works out `size * 0.7` in float32, so that is only nearly what Python had."""
+    if all(isinstance(x, int | torch.SymInt) for x in (a, b)):
+        return compare(*(torch.scalar_tensor(x, dtype=torch.int64) for x in (a, b)))
+    a, b = (torch.scalar_tensor(x, dtype=torch.float32) for x in (a, b))
+    if compare in (operator.eq, operator.ne):
+        return compare((a - b).abs() <= _ROUNDING * b.abs(), True)
+    return compare(a, b)
 
 
 def wire(graph: ir.Graph) -> None:

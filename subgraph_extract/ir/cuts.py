@@ -77,7 +77,9 @@ def cut(
     nodes = [_pinned(node) if node in pinned else node for node in found]
     reads = bisect.bisect_right(tape.rank_reads, start), bisect.bisect_left(tape.rank_reads, stop)
     ranked = reads[0] < reads[1] or any(node.kind == "size" for node in nodes)
-    sizes = _fixed_sizes(tape, inputs, nodes, bool(pinned))
+    has_every_guard = len(guards) == bisect.bisect_left(tape.guards, stop, key=_index)
+    is_guarded = tape.follows_sizes and has_every_guard and not pinned
+    sizes = {} if is_guarded else _fixed_sizes(tape, inputs, nodes, bool(pinned))
     return Cut(nodes, inputs, outputs, sizes, ranked, source_inputs=tape.example)
 
 

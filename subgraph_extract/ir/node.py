@@ -135,6 +135,11 @@ class Tape(Versioned):
         # Earlier versions lack these.
         super().__setstate__({"disputed": {}, "numbers": {}, "free_axes": []} | state)
 
+    @property
+    def follows_sizes(self) -> bool:
+        """Whether each size that became a plain number has a guard, as after an eager run."""
+        return self.baked_from > 0
+
     @functools.cached_property
     def users(self) -> list[list[Node]]:
         """Each node's consumers, by index."""
