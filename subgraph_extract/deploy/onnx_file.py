@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
+import operator
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from onnxscript import opset18
 
 from ..errors import ExtractionError, check_choice, check_names, suggest
 from ..extract.build import BATCHNORM_MODES
@@ -30,7 +32,6 @@ from .onnx_rewrites import is_signed_quantizer
 from .processors import PROCESSOR, check_processor
 from .qdq import Converter, converted
 from .runtime import KnownBug, Pass, Runtime
-from .size_arithmetic import TRANSLATIONS
 from .subject import Subject, subject_of
 from .torch_export import capture_program, check_still_free, place_of
 
@@ -125,7 +126,7 @@ def to_onnx(
             exported = torch.onnx.export(
                 program,
                 opset_version=_OPSET_FOR_SIGNED if older else OPSET,
-                custom_translation_table=TRANSLATIONS,
+                custom_translation_table={operator.floordiv: _floor_divide},
                 verbose=False,
             )
     except Exception as error:
@@ -170,6 +171,11 @@ def save(model: ir.Model, path: Path, check: bool = True) -> None:
             onnx.checker.check_model(path, full_check=size <= LARGEST_FILE)
     except Exception as error:
         raise ExtractionError(f"The exporter made a file that is not valid: {error}") from error
+
+
+def _floor_divide(size: Any, divisor: Any) -> Any:
+    """The exporter's own rounds towards zero, which is wrong for `-(-size // 8)`."""
+    return opset18.Div(opset18.Sub(size, opset18.Mod(size, divisor)), divisor)
 
 
 def _passes_for(runtime: Runtime | None, processor: str) -> list[Pass]:

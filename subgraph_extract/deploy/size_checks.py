@@ -24,7 +24,9 @@ from .onnx_graph import add_initializer
 from .reshaping import part_count, splits_evenly
 from .subject import Subject
 
-_DOMAIN, _ROUNDING = "subgraph_extract", 4e-7
+_DOMAIN = "subgraph_extract"
+_ROUNDING = 4e-7
+"""A few steps of float32, as a share of the value."""
 _COMPARISONS: dict[Any, tuple[str, str]] = {
     operator.lt: ("<", ">="),
     operator.le: ("<=", ">"),
