@@ -11,7 +11,7 @@ from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.extract.extraction import program_of
-from subgraph_extract.extract.placement import Edit, Entry
+from subgraph_extract.extract.placement import Edit, Entry, History
 from subgraph_extract.extract.placing import edited
 
 from .helpers import (
@@ -218,3 +218,9 @@ def test_a_placed_model_that_overwrites_its_input_leaves_the_callers():
     result, given = placed(model, rounded(model, 7), [x.clone()]), x.clone()
     assert sqnr(lambda x: result(given), lambda x: model(x.clone()), [x]) > 25
     assert torch.equal(given, x)
+
+
+def test_a_history_is_read_as_it_was_written():
+    history = History(frozenset({"a"}), {}, True, "openvino", "vnni")
+    history.attach_to(model := nn.Identity())
+    assert History.of(model) == history

@@ -206,6 +206,13 @@ def test_dynamic_ranges_are_proved_in_a_file_for_no_runtime(path):
     assert not se.verify_onnx(result, x, path)
 
 
+def test_only_a_faint_bias_may_stand_before_the_tokens_scales(path):
+    result, x = quantized(normed(), [uneven_tokens() for _ in range(8)]), uneven_tokens()
+    se.export_onnx(result, x, path)
+    damaged(path, lambda name: name.endswith("linear.bias"), lambda x: x + np.float32(1e-3))
+    assert not se.verify_onnx(result, x, path)
+
+
 def test_a_position_embedding_is_no_bias(path):
     model = Net(
         lambda m, x: m.b((m.a(x) + m.places).relu()), a=nn.Conv2d(3, 8, 1), b=nn.Conv2d(8, 4, 1)

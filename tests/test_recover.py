@@ -8,6 +8,7 @@ from torch import nn
 
 import subgraph_extract as se
 from subgraph_extract.optimize.problem import LayerProblem
+from subgraph_extract.optimize.targets import Target
 
 from .helpers import (
     Rounder,
@@ -204,3 +205,16 @@ def test_the_folder_of_another_run_is_refused(damaged, tmp_path):
             calibrated(*arguments, resume=folder, **options)
     with pytest.raises(se.ExtractionError, match="something else"):
         calibrated(*damaged, resume=tmp_path)
+
+
+def test_after_a_missed_verdict_a_safer_model_is_judged(damaged, monkeypatch):
+    first = recovered(*damaged, output_sqnr=20).recovery_report.summary
+    judge, words = Target.judge, iter(["missed"])
+
+    def strict_at_first(self, subject):
+        verdict = judge(self, subject)
+        return verdict._replace(word=next(words, verdict.word))
+
+    monkeypatch.setattr(Target, "judge", strict_at_first)
+    second = recovered(*damaged, output_sqnr=20).recovery_report.summary
+    assert second["verdict"] != "missed" and second["widened"] > first["widened"]

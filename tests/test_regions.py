@@ -244,3 +244,25 @@ def test_to_networkx():
     assert networkx.is_directed_acyclic_graph(graph)
     assert networkx.has_path(graph, "conv.weight", "fc/linear/0")
     assert graph.nodes["up/conv_transpose2d/0"]["shape"] == (2, 8, 15, 15)
+
+
+@pytest.mark.parametrize("taken", [int, lambda size: size])
+def test_a_size_from_before_a_region_fixes_its_input(taken):
+    class Scaled(nn.Linear):
+        def forward(self, y, length):
+            return super().forward(y).relu() / length
+
+    inner = Scaled(4, 4)
+    model = Net(lambda m, x: m.inner(m.a(x), taken(x.size(1))), a=nn.Linear(4, 4), inner=inner)
+    region = se.extract_model(model, ["inner"], ["inner"], example_inputs=torch.randn(2, 5, 4))
+    close(region(y := torch.randn(2, 5, 4)), inner(y, 5))
+    with pytest.raises(se.GuardError):
+        region(torch.randn(2, 7, 4))
+
+
+def test_a_size_that_an_export_took_as_a_number_stays_fixed():
+    model, x = Net(lambda m, x: m.a(x).relu() / x.size(1), a=nn.Linear(4, 4)), torch.randn(2, 5, 4)
+    region = se.extract_model(torch.export.export(model, (x,)), [""], [""])
+    close(region(x), model(x))
+    with pytest.raises(se.GuardError):
+        region(torch.randn(2, 7, 4))

@@ -240,7 +240,7 @@ def test_a_file_holds_only_where_that_number_is_the_same(width, runtime, path):
     se.export_onnx(model, torch.randn(2, 3, 8, width), path, **WIDTH)
     file = served(path, runtime)
     close(file(x := torch.randn(3, 3, 8, width)), output(model, x))
-    check_fails(file, torch.randn(3, 3, 8, 33), runtime, "needs")
+    check_fails(file, torch.randn(3, 3, 8, width + 1), runtime, "needs")
 
 
 def squeezed():

@@ -21,6 +21,7 @@ from subgraph_extract.deploy import runtimes
 from subgraph_extract.extract.placement import Edit, Entry, History, Rescaling
 from subgraph_extract.optimize.calibrate import calibrated as calibrated_placement
 from subgraph_extract.optimize.journal import Journal
+from subgraph_extract.optimize.ranges import RangeFitter
 from subgraph_extract.optimize.retarget import retargeted
 
 from .helpers import (
@@ -313,3 +314,27 @@ def test_new_scales_win_over_an_earlier_edit_of_the_same_weight():
         best, _ = calibrated_placement(workspace, *given, Journal(None, workspace), False)
         result, batch = workspace.model(best, keeps_kind=True), workspace.samples.batches[0]
         close(output(result, batch.load()), workspace.replaying(best)(batch)[0])
+
+
+def test_a_batch_of_another_rank_is_recorded_again():
+    model = Net(lambda m, x: m.a(x) * x.dim(), a=nn.Linear(4, 4))
+    workspace = Workspace(model, quantized := rounded(model))
+    for batch in workspace.stream([torch.randn(2, 4), torch.randn(2, 3, 4)], None):
+        close(workspace.replaying(workspace.start)(batch)[0], quantized(batch.load()))
+
+
+def test_an_unusual_sample_that_is_fitted_is_checked_for_clipping_too(monkeypatch):
+    sides, surprises = set(), RangeFitter._surprises
+
+    def noting(self, grids):
+        sides.update(batch.side for batch in self.batches)
+        return surprises(self, grids)
+
+    monkeypatch.setattr(RangeFitter, "_surprises", noting)
+    model, x = Net(lambda m, x: m.a(x), a=nn.Linear(16, 4)), torch.randn(64, 16)
+    for row in range(len(x)):  # Until the split holds it out.
+        (data := x.clone())[row] *= 30
+        result = se.quantize(model, [data], runtime="onnxruntime", progress=False)
+        if "unusual" in result.quantization_report.summary["measured_on"]:
+            break
+    assert Side.JUDGE in sides
